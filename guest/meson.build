@@ -1,0 +1,54 @@
+# Guest programs are built by hand so that no host flag (sanitizers, hardening, LTO) reaches them.
+guest_cc = meson.get_compiler('c').cmd_array() + [
+  '-std=gnu17', '-O2', '-Wall', '-Wextra', '-I' + meson.project_source_root(),
+  '-ffile-prefix-map=' + meson.project_source_root() + '/=',
+] + (get_option('werror') ? ['-Werror'] : [])
+
+workload_arch = host_machine.cpu_family() == 'aarch64' ? 'arm64' : 'x86'
+workload_flags = {
+  'x86': ['-mno-red-zone', '-fcf-protection=none'],
+  'arm64': ['-mno-outline-atomics', '-mbranch-protection=none', '-mstrict-align'],
+}
+workload_layout = files('workload' / workload_arch / 'link.ld')
+
+workload_elf = custom_target(
+  'workload.elf',
+  input: files(
+    'workload' / workload_arch / 'start.S',
+    'workload' / workload_arch / 'platform.c',
+    'workload/console.c',
+    'workload/cpus.c',
+    'workload/main.c',
+    'workload/memory.c',
+    'workload/ram.c',
+    'workload/slice.c',
+    'workload/spec.c',
+  ),
+  depend_files: workload_layout + files(
+    'workload/memory.h',
+    'workload/pattern.h',
+    'workload/platform.h',
+    'workload/runtime.h',
+    'workload/slice.h',
+    'workload/spec.h',
+    'workload/stalls.h',
+    'workload/walk.h',
+  ),
+  output: 'workload.elf',
+  command: guest_cc + workload_flags[workload_arch] + [
+    '-ffreestanding', '-nostdlib', '-static', '-fno-pie', '-fno-stack-protector',
+    '-fno-asynchronous-unwind-tables', '-mgeneral-regs-only',
+    '-Wl,--build-id=none,-z,max-page-size=4096',
+    '-T', workload_layout, '@INPUT@', '-o', '@OUTPUT@',
+  ],
+  build_by_default: true,
+)
+
+lib_sources += files('workload/spec.c')
+lib_sources += custom_target(
+  'builtin_image.c',
+  input: workload_elf,
+  output: 'builtin_image.c',
+  command: [find_program('embed.sh'), '@INPUT@'],
+  capture: true,
+)
