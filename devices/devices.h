@@ -1,0 +1,53 @@
+/*
+ * A VM's devices as one set: the UART, the generation ID and the virtio devices. Control threads
+ * make these calls, one at a time. Devices start paused.
+ */
+#pragma once
+
+#include "vmm/base/state.h"
+#include "vmm/core/device.h"
+
+struct devices;
+
+/*
+ * Opens and attaches the devices: with `boot`, those that it and `config` ask for; with `shape`,
+ * those that devices_save_shape() recorded, on the host files that `config` names. It names any
+ * that is missing or different, and touches no guest memory. `env` and `config` outlive the set.
+ */
+int devices_create(struct device_env *env, const struct vmm_config *config,
+                   const struct vmm_boot *boot, struct state *shape, struct devices **devices,
+                   struct vmm_error *err);
+
+/* After the loop has stopped. Waits for I/O in flight and writes out the console's last bytes. */
+void devices_destroy(struct devices *devices);
+
+/* Which devices there are, and what a target must match. The guest may be running. */
+int devices_save_shape(struct devices *devices, struct state *shape, struct vmm_error *err);
+
+/* Reports the devices of a saved shape without opening any. */
+int devices_describe_shape(struct state *shape, vmm_device_fn report, void *opaque,
+                           struct vmm_error *err);
+
+/*
+ * With the vCPUs parked: finishes I/O in flight. After that no device touches guest memory or
+ * raises an interrupt. If it fails, call devices_resume().
+ */
+int devices_pause(struct devices *devices, uint64_t deadline_ns, struct vmm_error *err);
+
+/* Does not wait for guest memory. */
+void devices_resume(struct devices *devices);
+
+/* Takes what only one VM may have, such as image locks. Does nothing if it is held already. */
+int devices_claim(struct devices *devices, struct vmm_error *err);
+
+/* While paused: makes writes visible to another host, and gives up what devices_claim() took. */
+int devices_release(struct devices *devices, struct vmm_error *err);
+
+/* While paused. Neither touches guest memory; what waking needs is done after devices_resume(). */
+int devices_save(struct devices *devices, struct state *state, struct vmm_error *err);
+int devices_load(struct devices *devices, struct state *state, enum wake_reason wake,
+                 struct vmm_error *err);
+
+/* Any thread. As vmm_vsock_connect(). */
+int vsock_connect(struct devices *devices, uint32_t port, int timeout_ms, int *fd,
+                  struct vmm_error *err);

@@ -1,0 +1,79 @@
+project('libvmm', 'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>= 1.0',
+  default_options: ['c_std=gnu17', 'warning_level=2', 'buildtype=debugoptimized', 'werror=true'])
+
+cc = meson.get_compiler('c')
+arch = {'x86_64': 'x86', 'aarch64': 'arm64'}.get(host_machine.cpu_family(), '')
+if arch == '' or host_machine.system() != 'linux'
+  error('libvmm needs Linux on x86-64 or arm64')
+endif
+
+add_project_arguments(
+  '-D_GNU_SOURCE', '-DVMM_VERSION="@0@"'.format(meson.project_version()),
+  '-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wformat=2', '-Wvla',
+  '-fstack-protector-strong',
+  language: 'c')
+if get_option('fuzz')
+  add_project_arguments('-fsanitize=fuzzer-no-link,address,undefined', '-fno-sanitize-recover=all',
+    language: 'c')
+  add_project_link_arguments('-fsanitize=address,undefined', language: 'c')
+endif
+add_project_link_arguments('-Wl,--unresolved-symbols=ignore-all', '-no-pie', language: 'c')
+
+public_includes = include_directories('vmm/include')
+includes = [include_directories('.'), public_includes]
+
+# Each folder adds to these.
+lib_sources = []
+lib_deps = [
+  dependency('threads'),
+  dependency('gnutls'),
+  dependency('jansson'),
+  dependency('liblz4'),
+  dependency('liburing'),
+  dependency('libxxhash'),
+  dependency('zlib'),
+]
+program_sources = []
+program_deps = [dependency('threads'), dependency('jansson'), dependency('libmicrohttpd')]
+
+subdir('vmm/base')
+subdir('uffd')
+subdir('vmm/core')
+subdir('arch')
+subdir('devices')
+subdir('guest')
+subdir('vmm/machine')
+subdir('vmm/migrate')
+subdir('vmm/snapshot')
+subdir('vmm/aging')
+subdir('vmm/stress')
+subdir('vmm/lib')
+subdir('vmm/api')
+subdir('vmm/cli')
+
+# The library with its internal symbols still visible, for the tests.
+internals = static_library('vmm-internals', lib_sources,
+  include_directories: includes,
+  dependencies: lib_deps,
+  gnu_symbol_visibility: 'hidden',
+  pic: true)
+
+# Everything of the executable but main(), which the fuzzers bring themselves.
+program_parts = static_library('vmm-program', program_sources,
+  include_directories: includes,
+  dependencies: program_deps)
+
+if import('fs').exists('vmm/cli/main.c')
+  executable('vmm', 'vmm/cli/main.c',
+    include_directories: includes,
+    dependencies: program_deps,
+    link_with: [program_parts, internals],
+    install: true)
+endif
+
+if get_option('tests')
+  subdir('tests')
+endif

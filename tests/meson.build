@@ -1,0 +1,25 @@
+# Every unit/NAME_test.c is a test and every fuzz/NAME_fuzz.c a fuzzer. Other C files in those two
+# folders are support code, open to both.
+cmocka = dependency('cmocka', required: false)
+if not cmocka.found()
+  subdir_done()
+endif
+
+fs = import('fs')
+found = run_command('find', 'unit', 'fuzz', '-maxdepth', '1', '-name', '*.c', check: true)
+mains = []
+support_sources = []
+foreach source : found.stdout().split()
+  if source.endswith('_test.c') or source.endswith('_fuzz.c')
+    mains += source
+  else
+    support_sources += source
+  endif
+endforeach
+
+test_deps = [lib_deps, program_deps, cmocka]
+test_args = '-DFIXTURES="@0@"'.format(meson.current_source_dir() / 'fixtures')
+test_support = static_library('test-support', support_sources,
+  include_directories: includes, dependencies: test_deps, c_args: test_args, install: false)
+subdir('unit')
+subdir('fuzz')

@@ -1,0 +1,13 @@
+lib_sources += files(
+  'abi.c',
+  'bitmap.c',
+  'codec.c',
+  'error.c',
+  'file.c',
+  'histogram.c',
+  'log.c',
+  'loop.c',
+  'state.c',
+  'thread.c',
+  'util.c',
+)

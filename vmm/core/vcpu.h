@@ -1,0 +1,44 @@
+/*
+ * One thread for each vCPU around KVM_RUN. While the vCPUs are parked, their pending I/O is
+ * complete and a control thread may use their descriptors.
+ */
+#pragma once
+
+#include "vmm/core/vm.h"
+
+enum exit_kind {
+    EXIT_IO,
+    EXIT_MMIO,
+    EXIT_MEMORY_FAULT,
+    EXIT_SIGNAL,
+    EXIT_OTHER,
+    EXIT_KINDS
+};
+
+struct vcpu {
+    _Alignas(64) struct vm *vm;
+    unsigned index;
+    int fd;
+    struct kvm_run *run;
+    size_t run_bytes;
+    struct thread thread;
+    _Atomic uint64_t exits[EXIT_KINDS];
+};
+
+int vcpu_create(struct vm *vm, struct vcpu *vcpu, unsigned index, struct vmm_error *err);
+void vcpu_destroy(struct vcpu *vcpu);
+
+/* Starts the threads, parked. */
+int vcpus_start(struct vm *vm, const unsigned *pin_cpus, size_t pin_count, struct vmm_error *err);
+
+/* Tells every vCPU what to do, without waiting. VCPUS_QUIT is final. */
+void vcpus_order(struct vm *vm, enum vcpu_order order);
+
+/* False if a vCPU is still not parked at the deadline. */
+bool vcpus_wait_parked(struct vm *vm, uint64_t deadline_ns);
+
+void vcpus_join(struct vm *vm);
+
+void vcpu_get_stats(const struct vcpu *vcpu, struct vmm_vcpu_stats *stats);
+int vcpu_get_kvm_stats(const struct vcpu *vcpu, vmm_counter_fn report, void *opaque,
+                       struct vmm_error *err);

@@ -1,0 +1,74 @@
+/* A KVM virtual machine: its memory slots, bus and vCPUs. Control threads build and destroy it. */
+#pragma once
+
+#include <linux/kvm.h>
+
+#include "vmm/base/state.h"
+#include "vmm/core/device.h"
+
+struct arch_vm;
+struct vcpu;
+
+struct vm_config {
+    int kvm_fd; /* stays the caller's, like `memory` */
+    struct guest_memory *memory;
+    unsigned cpus;
+    bool smt;
+    enum vmm_cpu_mode cpu_mode;
+    int64_t halt_poll_ns;
+    const struct log *log;
+    const struct spawner *spawner;
+    /* The guest has ended; `error` comes with VMM_EXIT_FAILED. Any thread. Must not block. */
+    void (*exited)(void *opaque, enum vmm_exit reason, const struct vmm_error *error);
+    void *opaque;
+};
+
+enum vcpu_order {
+    VCPUS_PARK,
+    VCPUS_RUN,
+    VCPUS_QUIT
+};
+
+struct vm {
+    struct vm_config config;
+    int fd;
+    struct guest_memory *memory;
+    struct bus bus;
+    struct device_slot slots[MAX_SLOTS];
+    unsigned slot_count;
+    struct vcpu *vcpus;
+    unsigned vcpu_count; /* created so far; config.cpus in the end */
+    struct arch_vm *arch;
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    _Atomic enum vcpu_order order; /* written under `lock` */
+    unsigned active_vcpus;         /* not parked */
+    uint64_t *kvm_dirty;
+};
+
+/* Opens /dev/kvm and checks that it is usable. Returns the fd or a negative errno. */
+int kvm_open(struct vmm_error *err);
+
+/* `model` is NULL for a boot, or holds what arch_save_model() wrote. No thread is started. */
+int vm_create(const struct vm_config *config, struct state *model, struct vm **vm,
+              struct vmm_error *err);
+void vm_destroy(struct vm *vm);
+
+/* KVM_CHECK_EXTENSION; 0 if absent. */
+int vm_capability(const struct vm *vm, long capability);
+
+/* An ioctl that retries EINTR and names the request if it fails. Returns its result or -errno. */
+#define kvm_ioctl(fd, request, argument, err)                                                      \
+    kvm_ioctl_named(fd, request, (unsigned long)(argument), #request, err)
+int kvm_ioctl_named(int fd, unsigned long request, unsigned long argument, const char *name,
+                    struct vmm_error *err);
+
+/* The two hooks of struct device_env. */
+int vm_attach_device(struct vm *vm, enum slot_kind kind, const struct bus_handler *handler,
+                     const struct device_slot **slot, struct vmm_error *err);
+int vm_add_doorbell(struct vm *vm, uint64_t address, uint32_t value, int event_fd,
+                    struct vmm_error *err);
+
+/* The guest has powered off, reset or failed: no vCPU runs it again. Any thread. */
+void vm_exit(struct vm *vm, enum vmm_exit reason, const struct vmm_error *error);

@@ -1,0 +1,14 @@
+/* What a `struct vmm *` points to: the machine, and what the layers above it keep. */
+#pragma once
+
+#include "vmm/base/abi.h"
+#include "vmm/machine/machine.h"
+
+struct ager;
+struct snapshot_history;
+
+struct vmm {
+    struct machine *machine;
+    struct ager *ager;                /* NULL unless the configuration asks for it */
+    struct snapshot_history *history; /* NULL until the first snapshot or restore */
+};

@@ -1,0 +1,5 @@
+foreach f : ['aging.c', 'devices.c', 'exec.c', 'migrate.c', 'snapshot.c', 'stress.c']
+  if import('fs').exists(f)
+    lib_sources += files(f)
+  endif
+endforeach

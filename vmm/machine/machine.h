@@ -1,0 +1,134 @@
+/*
+ * A whole VM and its life cycle. Boot, restore and incoming migration share one path:
+ *
+ *   machine_create -> machine_boot                                          -> machine_start
+ *                  -> machine_assemble -> (attach memory) -> machine_load   -> machine_start
+ *
+ * and snapshots and outgoing migrations another:
+ *
+ *   machine_save_shape ... machine_freeze -> machine_save -> machine_thaw
+ *                                         -> machine_release -> machine_hand_over -> machine_exit
+ *
+ * Only control threads make these calls, unless one says otherwise.
+ */
+#pragma once
+
+#include "devices/devices.h"
+#include "vmm/core/vm.h"
+
+#define MACHINE_MAX_MEMORY_BYTES (UINT64_C(1) << 41)
+
+/* What the guest is made of, apart from its devices and CPU model. */
+struct machine_shape {
+    char arch[16];
+    uint32_t page_bytes;
+    uint32_t cpus;
+    uint64_t memory_bytes;
+    bool smt;
+    bool builtin; /* the guest is the built-in workload */
+};
+
+struct machine {
+    struct vmm_config config; /* a private, checked copy */
+    struct log log;
+    struct spawner spawner;
+    int kvm_fd;
+    /* Derived from `config`. A caller may adjust it until the machine is assembled. */
+    struct pager_config paging;
+
+    /* Valid once machine_assembled() is true, and then until the machine is destroyed. */
+    struct machine_shape shape;
+    struct guest_memory *memory;
+    struct vm *vm;
+    struct loop *loop;
+    struct devices *devices;
+    struct device_env device_env;
+    atomic_bool assembled;
+
+    /* Held across a pause or a resume, and taken before `lock`. */
+    pthread_mutex_t transition;
+    bool frozen;  /* by a job */
+    bool stopped; /* the vCPUs are parked and the devices paused */
+
+    /* Never held across anything that can block. */
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    enum vmm_state state;
+    bool reserved;
+    enum vmm_exit exit_reason;
+    struct vmm_error exit_error;
+    int event_fd;
+    unsigned events;
+    struct vmm_job *job; /* the latest */
+};
+
+/* `config` has this version's size. */
+int machine_create(const struct vmm_config *config, struct machine **machine,
+                   struct vmm_error *err);
+void machine_destroy(struct machine *machine);
+
+/* ---- Filling an empty machine. After a failure, call machine_fail(). ---- */
+
+/* Comes first, and succeeds once. `incoming` shows the machine as VMM_STATE_INCOMING. */
+int machine_reserve(struct machine *machine, bool incoming, struct vmm_error *err);
+
+int machine_boot(struct machine *machine, const struct vmm_boot *boot, struct vmm_error *err);
+
+/*
+ * Builds the machine that machine_save_shape() described, with zeroed memory, or names what this
+ * host lacks. Its time does not grow with memory.
+ */
+int machine_assemble(struct machine *machine, struct state *shape, struct vmm_error *err);
+
+/* Loads what machine_save() wrote and claims the devices' host files. Memory must be served. */
+int machine_load(struct machine *machine, struct state *state, enum wake_reason wake,
+                 struct vmm_error *err);
+
+int machine_start(struct machine *machine, bool paused, struct vmm_error *err);
+
+/* ---- Saving ---- */
+
+/* The guest may be running. */
+int machine_save_shape(struct machine *machine, struct state *shape, struct vmm_error *err);
+
+/* Reads and checks the first section of a saved shape, which may be for another host. */
+int machine_read_shape(struct state *saved, struct machine_shape *shape, struct vmm_error *err);
+
+/* Stops the guest for a job, without changing the state that users see. */
+int machine_freeze(struct machine *machine, struct vmm_error *err);
+
+/* Takes back what machine_release() gave up. If it cannot, the guest stays paused. */
+int machine_thaw(struct machine *machine, struct vmm_error *err);
+
+/* While frozen. It may dirty guest memory, so sync the dirty log afterwards. */
+int machine_save(struct machine *machine, struct state *state, struct vmm_error *err);
+
+/* While frozen: lets a target claim the disks. */
+int machine_release(struct machine *machine, struct vmm_error *err);
+
+/* The commit point: the guest never runs here again. Fails if it has exited meanwhile. */
+int machine_hand_over(struct machine *machine, struct vmm_error *err);
+
+/* ---- Life cycle ---- */
+
+int machine_pause(struct machine *machine, struct vmm_error *err);
+int machine_resume(struct machine *machine, struct vmm_error *err);
+
+/* Any thread; never blocks. The first reason stands. Aborts the job and shuts the pager down. */
+void machine_exit(struct machine *machine, enum vmm_exit reason, const struct vmm_error *error);
+
+/* machine_exit() with VMM_EXIT_FAILED. Returns the error's code. */
+int machine_fail(struct machine *machine, const struct vmm_error *error);
+
+/* Any thread. */
+enum vmm_state machine_state(struct machine *machine);
+bool machine_assembled(const struct machine *machine);
+
+/* Fails, naming the state, unless the guest is running or paused. */
+int machine_require_live(struct machine *machine, struct vmm_error *err);
+
+int machine_wait(struct machine *machine, uint64_t deadline_ns, enum vmm_exit *reason,
+                 struct vmm_error *err);
+
+/* With `lock` held: raises VMM_EVENT_ bits. */
+void machine_notify(struct machine *machine, unsigned events);
