@@ -1,6 +1,5 @@
 /* The bare-metal guest that is built into the library. Any thread may call these. */
-#ifndef GUEST_BUILTIN_H
-#define GUEST_BUILTIN_H
+#pragma once
 
 #include <stddef.h>
 
@@ -12,5 +11,3 @@ const void *builtin_image(size_t *size_bytes);
 /* Returns -EINVAL, and lists the valid names, unless the guest would accept `NAME[,key=value...]`.
  */
 int builtin_check(const char *spec, struct vmm_error *err);
-
-#endif

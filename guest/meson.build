@@ -44,7 +44,7 @@ workload_elf = custom_target(
   build_by_default: true,
 )
 
-lib_sources += files('workload/spec.c')
+lib_sources += files('builtin.c', 'workload/spec.c')
 lib_sources += custom_target(
   'builtin_image.c',
   input: workload_elf,

@@ -2,8 +2,7 @@
  * What the memory workload keeps in a page: incompressible words that follow from the seed, the
  * page's guest-physical address and its generation. The host uses this too, to supply pages.
  */
-#ifndef GUEST_WORKLOAD_PATTERN_H
-#define GUEST_WORKLOAD_PATTERN_H
+#pragma once
 
 #include <stdint.h>
 
@@ -44,5 +43,3 @@ static inline uint64_t pattern_differs(const uint64_t *page, uint64_t first, uin
         difference |= page[i] ^ pattern_word(key, i);
     return difference;
 }
-
-#endif

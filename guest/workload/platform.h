@@ -1,6 +1,5 @@
 /* What each architecture provides to the portable workloads. Addresses are guest-physical. */
-#ifndef GUEST_WORKLOAD_PLATFORM_H
-#define GUEST_WORKLOAD_PLATFORM_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -43,5 +42,3 @@ _Noreturn void platform_reset(void);
 /* The portable entry points, called from the start-up code with a stack. */
 _Noreturn void guest_main(uint64_t boot_info_gpa);
 _Noreturn void guest_exception(uint64_t cause, uint64_t address);
-
-#endif

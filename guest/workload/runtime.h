@@ -1,6 +1,5 @@
 /* The little that the workloads need of an operating system: console, RAM, time and CPUs. */
-#ifndef GUEST_WORKLOAD_RUNTIME_H
-#define GUEST_WORKLOAD_RUNTIME_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -60,5 +59,3 @@ _Noreturn void cpus_secondary(unsigned cpu);
 /* The compiler may call these two by itself. */
 void *memset(void *to, int byte, size_t size_bytes);
 void *memcpy(void *to, const void *from, size_t size_bytes);
-
-#endif

@@ -2,8 +2,7 @@
  * One CPU's part of the memory workload: a run of pages or, when CPUs overlap, its own words in
  * every page. Nobody else writes there, so it always knows what each word must hold.
  */
-#ifndef GUEST_WORKLOAD_SLICE_H
-#define GUEST_WORKLOAD_SLICE_H
+#pragma once
 
 #include "guest/workload/spec.h"
 #include "guest/workload/walk.h"
@@ -28,5 +27,3 @@ void slice_fill(const struct slice *slice);
 void slice_touch(struct slice *slice);
 /* Checks every word of the slice, hot or not. */
 void slice_verify(struct slice *slice);
-
-#endif

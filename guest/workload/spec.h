@@ -2,8 +2,7 @@
  * The bare-metal guest's command line: `NAME[,key=value...] [cpus=N] [ignored words]`.
  * Freestanding, so that the host refuses a mistake with the same code that the guest would use.
  */
-#ifndef GUEST_WORKLOAD_SPEC_H
-#define GUEST_WORKLOAD_SPEC_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -52,5 +51,3 @@ struct spec_error {
 
 /* Returns false, with a sentence in `error`, if `text` is not a valid command line. */
 bool spec_parse(const char *text, struct spec *spec, struct spec_error *error);
-
-#endif

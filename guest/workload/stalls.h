@@ -1,6 +1,5 @@
 /* A histogram of cycle counts, with 16 buckets to each power of two. */
-#ifndef GUEST_WORKLOAD_STALLS_H
-#define GUEST_WORKLOAD_STALLS_H
+#pragma once
 
 #include <stdint.h>
 
@@ -53,5 +52,3 @@ static inline uint64_t stalls_percentile(const struct stalls *stalls, unsigned p
     }
     return stalls->max;
 }
-
-#endif

@@ -5,8 +5,7 @@
  * The pages are cut into `slots` runs of nearly equal length, and one page of each run is hot.
  * A pass visits every slot once.
  */
-#ifndef GUEST_WORKLOAD_WALK_H
-#define GUEST_WORKLOAD_WALK_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -84,5 +83,3 @@ static inline uint64_t walk_visits(const struct walk *walk, uint64_t touches, ui
     uint64_t position = walk->random ? walk_shuffle(walk, pass, slot, true) : slot;
     return pass + (position < touches % walk->slots);
 }
-
-#endif
