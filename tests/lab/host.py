@@ -1,0 +1,194 @@
+"""Boots the emulated host and runs one command in it."""
+
+import contextlib
+import os
+import resource
+import shlex
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from . import cpio, debian
+from .kernel import Kernel, stock_kernel
+from .paths import ARCH, CACHE, CHECKOUT, IN_LAB, LabError, build_dir, cached
+
+_HERE = Path(__file__).parent
+_VIRTIOFSD = "/usr/lib/qemu/virtiofsd"
+_BOOT_TIMEOUT_S = 300
+_DIE_WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"]
+_FRAME = struct.Struct("<II")  # see relay.c
+_STARTED, _STDOUT, _STDERR, _STATUS = range(4)
+_CMDLINE = "quiet panic=-1 oops=panic mitigations=off init_on_alloc=0 nokaslr cryptomgr.notests"
+
+
+@dataclass(frozen=True)
+class _Board:
+    qemu: str
+    compiler: str
+    cmdline: str
+    modules: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
+
+
+_BOARDS = {
+    # Five-level paging and byte-wise string instructions are slow to emulate.
+    "amd64": _Board("qemu-system-x86_64 -M q35,sata=off,smbus=off -cpu max,-la57,-erms,-fsrm",
+                    "x86_64-linux-gnu-gcc", "console=ttyS0 no_timer_check tsc=reliable",
+                    modules=("kvm_amd",), programs=("idle_vms",)),
+    "arm64": _Board("qemu-system-aarch64 -M virt,virtualization=on,gic-version=3 -cpu neoverse-n1",
+                    "aarch64-linux-gnu-gcc", "console=ttyAMA0"),
+}
+
+
+@dataclass(frozen=True)
+class Lab:
+    arch: str = ARCH
+    kernel: str = "stable"
+    cpus: int = 1  # with more, QEMU's x86 emulation resets guests at random
+    memory_mib: int = 4096
+
+    def run(self, command: Sequence[str | Path], *, stdin: int | None = None,
+            stdout: IO[bytes] | None = None, stderr: IO[bytes] | None = None) -> int:
+        """Returns the command's exit status. Raises LabError if the lab itself dies."""
+        if IN_LAB:
+            raise LabError("this is already the lab")
+        kernel = stock_kernel(self.kernel, self.arch)
+        stock_kernel("stable", self.arch)  # for guests, since nothing can be fetched inside
+        image = self._initramfs(kernel, command)
+
+        with contextlib.ExitStack() as stack:
+            initrd, log = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+            initrd.write(image)
+            initrd.flush()
+            # Several writers share the log, and QEMU opens it anew.
+            log_path = f"/dev/fd/{log.fileno()}"
+            messages = stack.enter_context(open(log_path, "ab"))
+            files = _share_root(stack, messages)
+            inward, lab_input = map(stack.enter_context, socket.socketpair())
+            outward, lab_output = map(stack.enter_context, socket.socketpair())
+            board = _BOARDS[self.arch]
+            _spawn(stack, messages, [initrd, log, files, lab_input, lab_output], [
+                *board.qemu.split(), "-accel", "tcg,thread=multi", "-smp", str(self.cpus),
+                "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
+                "-m", str(self.memory_mib), "-M", "memory-backend=ram",
+                "-object", f"memory-backend-memfd,id=ram,size={self.memory_mib}M,share=on",
+                "-kernel", str(kernel.uncompressed), "-initrd", f"/dev/fd/{initrd.fileno()}",
+                "-append", f"{_CMDLINE} {board.cmdline}",
+                "-chardev", f"file,id=log,path={log_path},append=on", "-serial", "chardev:log",
+                "-chardev", f"socket,id=files,fd={files.fileno()}",
+                "-device", "vhost-user-fs-pci,chardev=files,tag=outer",
+                "-device", "virtio-serial-pci,max_ports=3",
+                "-chardev", f"socket,id=input,fd={lab_input.fileno()}",
+                "-device", "virtserialport,chardev=input,nr=1,name=input",
+                "-chardev", f"socket,id=output,fd={lab_output.fileno()}",
+                "-device", "virtserialport,chardev=output,nr=2,name=output"])
+            for passed_on in (files, lab_input, lab_output):
+                passed_on.close()
+            status = _relay(outward, inward, stdin, stdout or sys.stdout.buffer,
+                            stderr or sys.stderr.buffer)
+            if status is None:
+                last_words = log.read().decode(errors="replace").splitlines()[-60:]
+                raise LabError("\n".join([*last_words, "the lab itself died or did not boot; "
+                                          "this is not a failure of the command"]))
+            return status
+
+    def _program(self, name: str) -> Path:
+        source = _HERE / f"{name}.c"
+        compiler = _BOARDS[self.arch].compiler
+        return cached(f"{name}-{self.arch}", source.read_bytes(), lambda folder: debian.run(
+            compiler, "-D_GNU_SOURCE", "-O2", "-static", "-s", "-o", folder / name, source)) / name
+
+    def _initramfs(self, kernel: Kernel, command: Sequence[str | Path]) -> bytes:
+        board = _BOARDS[self.arch]
+        system = Path("/") if self.arch == ARCH else debian.foreign_root(self.arch)
+        shared = {_shared_folder(path) for path in (CHECKOUT, CACHE, Path.cwd(), Path("/tmp"))}
+        env = dict(os.environ, VMM_LAB=self.kernel, VMM_CACHE=str(CACHE), TMPDIR="/run/tmp",
+                   VMM_BUILD=str(build_dir(self.arch)), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
+                   PATH="/run/lab/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+        env.pop("XDG_RUNTIME_DIR", None)
+        words = ["env", "-i", "-C", os.getcwd(), *(f"{k}={v}" for k, v in env.items()), *command]
+        modules = kernel.module_files(["virtio_pci", "virtio_console", "virtiofs", *board.modules])
+        return cpio.archive({
+            "init": _HERE / "init.sh",
+            "bin/busybox": system / "bin/busybox",
+            **{f"modules/{i:02}-{path.name}": path for i, path in enumerate(modules)},
+            **{name: self._program(name) for name in board.programs},
+            "lab/relay": self._program("relay"),
+            "lab/bin/modprobe": '#!/bin/sh\nexec /sbin/modprobe -d /run/lab/kernel "$@"\n',
+            "lab/settings": f"SYSTEM={shlex.quote(str(system))}\n"
+                            f"KERNEL_ROOT={shlex.quote(str(kernel.root))}\n"
+                            f"set -- {shlex.join(sorted(map(str, shared - {Path('/')})))}\n",
+            "lab/command": os.fsencode("/bin/cat /run/lab/input | /run/lab/relay /run/lab/output "
+                                       f"{shlex.join(map(str, words))}\n"),
+        })
+
+
+def _shared_folder(path: Path) -> Path:
+    """What a lab of another architecture takes from outside so that `path` is there."""
+    path = path.resolve()
+    top = Path(*path.parts[:2])
+    return path if top.name in ("usr", "etc") else top
+
+
+def _spawn(stack: contextlib.ExitStack, log: IO[bytes], keep: Sequence[IO[bytes] | socket.socket],
+           command: list[str]) -> None:
+    process = subprocess.Popen(_DIE_WITH_PARENT + command, stdin=subprocess.DEVNULL, stdout=log,
+                               stderr=log, pass_fds=[item.fileno() for item in keep],
+                               start_new_session=True)
+    stack.callback(process.wait)
+    stack.callback(process.kill)
+
+
+def _share_root(stack: contextlib.ExitStack, log: IO[bytes]) -> socket.socket:
+    """Starts a file server for the outer root, and returns the only connection to it."""
+    connection = stack.enter_context(socket.socket(socket.AF_UNIX))
+    with socket.socket(socket.AF_UNIX) as listener:
+        with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+            listener.bind(f"{folder}/files")
+            listener.listen()
+            connection.connect(f"{folder}/files")
+        as_root = ["unshare", "--map-root-user"] if os.geteuid() else []
+        _spawn(stack, log, [listener], [
+            *as_root, "prlimit", f"--nofile={_file_limit()}", _VIRTIOFSD,
+            f"--fd={listener.fileno()}", "--rlimit-nofile=0",
+            "-o", "source=/,sandbox=chroot,cache=always,no_readdirplus,log_level=warn"])
+    return connection
+
+
+def _file_limit() -> int:
+    """The file server holds a descriptor for every file that the lab has seen."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+
+
+def _feed(source: int | None, inward: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        while source is not None and (data := os.read(source, 65536)):
+            inward.sendall(data)
+    with contextlib.suppress(OSError):
+        inward.shutdown(socket.SHUT_WR)
+
+
+def _relay(outward: socket.socket, inward: socket.socket, stdin: int | None, stdout: IO[bytes],
+           stderr: IO[bytes]) -> int | None:
+    """Passes the command's streams on. Returns its status, or None if the lab ended first."""
+    outward.settimeout(_BOOT_TIMEOUT_S)
+    with outward.makefile("rb") as frames, contextlib.suppress(TimeoutError, ConnectionResetError):
+        while len(header := frames.read(_FRAME.size)) == _FRAME.size:
+            kind, value = _FRAME.unpack(header)
+            if kind == _STATUS:
+                return int(value)
+            if kind == _STARTED:
+                outward.settimeout(None)
+                threading.Thread(target=_feed, args=(stdin, inward), daemon=True).start()
+            else:
+                stream = stdout if kind == _STDOUT else stderr
+                stream.write(frames.read(value))
+                stream.flush()
+    return None
