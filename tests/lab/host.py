@@ -71,8 +71,8 @@ class Lab:
             log_path = f"/dev/fd/{log.fileno()}"
             messages = stack.enter_context(open(log_path, "ab"))
             files = _share_root(stack, messages)
-            inward, lab_input = map(stack.enter_context, socket.socketpair())
-            outward, lab_output = map(stack.enter_context, socket.socketpair())
+            inward, lab_input = (stack.enter_context(end) for end in socket.socketpair())
+            outward, lab_output = (stack.enter_context(end) for end in socket.socketpair())
             board = _BOARDS[self.arch]
             _spawn(stack, messages, [initrd, log, files, lab_input, lab_output], [
                 *board.qemu.split(), "-accel", "tcg,thread=multi", "-smp", str(self.cpus),
@@ -93,11 +93,11 @@ class Lab:
                 passed_on.close()
             status = _relay(outward, inward, stdin, stdout or sys.stdout.buffer,
                             stderr or sys.stderr.buffer)
-            if status is None:
-                last_words = log.read().decode(errors="replace").splitlines()[-60:]
-                raise LabError("\n".join([*last_words, "the lab itself died or did not boot; "
-                                          "this is not a failure of the command"]))
-            return status
+            last_words = log.read().decode(errors="replace").splitlines()[-60:]
+        if status is None:
+            raise LabError("\n".join([*last_words, "the lab itself died or did not boot; "
+                                      "this is not a failure of the command"]))
+        return status
 
     def _program(self, name: str) -> Path:
         source = _HERE / f"{name}.c"

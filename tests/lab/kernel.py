@@ -88,7 +88,7 @@ def stock_kernel(flavour: str = "stable", arch: str = ARCH) -> Kernel:
         with Archive(suite, arch) as archive:
             image = next(p for p in archive.depends(metapackage) if p.startswith("linux-image-"))
             parts = [package for package in archive.depends(image)
-                     if package.startswith(("linux-binary-", "linux-modules-"))]
+                     if package.startswith(("linux-base-", "linux-binary-", "linux-modules-"))]
             archive.unpack([image, *parts], root)
         modules = next(root.glob("lib/modules/*"))
         (root / "boot").mkdir(exist_ok=True)

@@ -13,8 +13,16 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { FRAME_STARTED, FRAME_STDOUT, FRAME_STDERR, FRAME_STATUS };
-enum { STATUS_NOT_FOUND = 127, STATUS_SIGNAL_BASE = 128 };
+enum {
+    FRAME_STARTED,
+    FRAME_STDOUT,
+    FRAME_STDERR,
+    FRAME_STATUS
+};
+enum {
+    STATUS_NOT_FOUND = 127,
+    STATUS_SIGNAL_BASE = 128
+};
 
 struct frame {
     uint32_t kind;

@@ -1,0 +1,41 @@
+"""Finds out, by trying, what this machine's own KVM can do."""
+
+import functools
+import os
+from pathlib import Path
+
+from lab.kernel import stock_kernel
+from lab.paths import IN_LAB, cached
+
+from .linux import CMDLINE, initramfs
+from .process import wait_until
+from .qemu import Qemu
+
+# Real hardware needs about a second.
+_BOOT_TIMEOUT_S = 15
+
+
+def has_kvm() -> bool:
+    return all(os.access(f"/dev/{name}", os.R_OK | os.W_OK) for name in ("kvm", "userfaultfd"))
+
+
+def _try_linux(verdict: Path) -> None:
+    # QEMU does the trying, so that a fault in vmm cannot decide where vmm is tested.
+    with Qemu(kernel=stock_kernel().uncompressed, initrd=initramfs("echo reached init"),
+              cmdline=CMDLINE) as qemu:
+        try:
+            wait_until(lambda: "reached init" in qemu.stdout or "KVM internal error" in qemu.stderr
+                       or not qemu.running, _BOOT_TIMEOUT_S)
+        except AssertionError:
+            return
+    if "reached init" in qemu.stdout:
+        (verdict / "boots").touch()
+
+
+@functools.cache
+def boots_linux() -> bool:
+    """Whether stock Linux runs under this host's KVM. The answer is kept until it reboots."""
+    if IN_LAB:
+        return True
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return has_kvm() and (cached("hosts/boot", boot, _try_linux) / "boots").exists()

@@ -1,0 +1,90 @@
+"""Runs the linter of each language on the files that are written in it."""
+
+import functools
+import json
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from lab.debian import foreign_root
+from lab.paths import ARCH, CACHE, CHECKOUT, build_dir, digest
+
+from .groups import Group, problem_of
+
+
+def project_files() -> list[Path]:
+    listing = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others",
+                                       "--exclude-standard"], cwd=CHECKOUT, text=True)
+    return [Path(name) for name in listing.split("\0") if (CHECKOUT / name).is_file()]
+
+
+def _language(path: Path) -> str:
+    if path.suffix:
+        return {".h": "c", ".bash": "sh"}.get(path.suffix, path.suffix[1:])
+    with open(CHECKOUT / path, "rb") as file:
+        shebang = re.match(rb"#!.*(sh|py)(?:thon3?)?\b", file.readline(200))
+    return shebang[1].decode() if shebang else ""
+
+
+@functools.cache
+def _compile_flags() -> dict[Path, list[str]]:
+    """For each file of the native build, the flags that change what its text means."""
+    database = build_dir() / "compile_commands.json"
+    entries = json.loads(database.read_text()) if database.exists() else []
+    return {(build_dir() / entry["file"]).resolve():
+            [flag for flag in shlex.split(entry["command"])
+             if flag.startswith(("-I", "-D", "-std=", "-ffreestanding"))] for entry in entries}
+
+
+def _clang_tidy(path: Path) -> str | None:
+    source = CHECKOUT / path
+    flags = _compile_flags().get(source) or [
+        "-std=gnu17", "-D_GNU_SOURCE", "-I.", f"-I{CHECKOUT}", f"-I{CHECKOUT}/vmm/include"]
+    for arch, words, cpu in (("arm64", "arm64", "aarch64"), ("amd64", "x86|idle_vms", "x86_64")):
+        if arch != ARCH and re.search(words, str(path)):
+            flags = [*flags, f"--target={cpu}-linux-gnu", f"--sysroot={foreign_root(arch)}"]
+    build_dir().mkdir(exist_ok=True)
+    # With comments and macro definitions, this is everything that clang-tidy will see.
+    expanded = subprocess.run(["clang", "-E", "-P", "-C", "-dD", *flags, source], cwd=build_dir(),
+                              capture_output=True).stdout.replace(bytes(CHECKOUT), b"")
+    clean = CACHE / "tidy" / digest(expanded, source.read_bytes(),
+                                    (CHECKOUT / ".clang-tidy").read_bytes())
+    if clean.exists():
+        return None
+    problem = problem_of("clang-tidy", "--quiet", source, "--", *flags, cwd=build_dir())
+    if problem is None:
+        clean.parent.mkdir(parents=True, exist_ok=True)
+        clean.touch()
+    return problem
+
+
+def _is_test(path: Path) -> bool:
+    return path.name.startswith("test_") or path.parts[:2] == ("tests", "integration")
+
+
+def lint(group: Group, files: Sequence[Path] = (), workers: int = 1) -> None:
+    """Checks `files`, which are relative to the checkout, or else the whole project."""
+    by_language: dict[str, list[Path]] = {"c": [], "sh": [], "py": []}
+    for path in files or project_files():
+        by_language.get(_language(path), []).append(path)
+
+    mypy_cache = CACHE / "mypy" / digest(CHECKOUT)
+    for command, paths in (
+            (["clang-format", "--dry-run", "--Werror"], by_language["c"]),
+            (["shellcheck"], by_language["sh"]),
+            (["/usr/bin/flake8"], by_language["py"]),
+            (["/usr/bin/mypy", "--scripts-are-modules", f"--cache-dir={mypy_cache}"],
+             [path for path in by_language["py"] if not _is_test(path)])):
+        if paths:
+            group.check(os.path.basename(command[0]),
+                        problem_of(*command, *paths, cwd=CHECKOUT,
+                                   env=dict(os.environ, PYTHONPATH="")))
+
+    if sources := [path for path in by_language["c"] if path.suffix == ".c"]:
+        with ThreadPoolExecutor(workers) as pool:
+            problems = [problem for problem in pool.map(_clang_tidy, sources) if problem]
+        group.check("clang-tidy", "".join(problems) or None)
