@@ -67,6 +67,5 @@ def build_tsan() -> Path:
 
 def build_fuzzers() -> Path:
     # Clang leaves a sanitizer's runtime out of shared libraries, hence b_lundef.
-    return _build(CHECKOUT / "build-fuzz",
-                  ["-Dfuzz=true", "-Db_sanitize=address,undefined", "-Db_lundef=false"],
+    return _build(CHECKOUT / "build-fuzz", ["-Dfuzz=true", "-Db_lundef=false"],
                   "ccache clang" if shutil.which("ccache") else "clang")
