@@ -30,7 +30,7 @@ uint64_t *bitmap_new(uint64_t bits)
 void bitmap_set(uint64_t *map, uint64_t first, uint64_t count)
 {
     for (uint64_t bit = first, end = first + count; bit < end; bit = next_word(bit))
-        __atomic_fetch_or(&map[bit / 64], word_mask(bit, end), __ATOMIC_RELAXED);
+        __atomic_fetch_or(&map[bit / 64], word_mask(bit, end), __ATOMIC_RELEASE);
 }
 
 void bitmap_clear(uint64_t *map, uint64_t first, uint64_t count)

@@ -1,6 +1,6 @@
 /*
- * Bitmaps in 64-bit words, in the layout of KVM's dirty log. Every access is a relaxed atomic, so
- * threads may share one; ordering against other data is the caller's business.
+ * Bitmaps in 64-bit words, in the layout of KVM's dirty log. Every access is atomic, so threads may
+ * share one. bitmap_set() releases and the rest are relaxed.
  */
 #pragma once
 

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <pthread.h>
-#include <stdatomic.h>
 
 #include "vmm/base/error.h"
 
@@ -25,7 +24,6 @@ struct dirty_consumer {
 struct dirty_log {
     uint64_t page_count;
     struct dirty_tracker tracker;
-    atomic_bool enabled;
     uint64_t *pending; /* not yet handed to the consumers */
     pthread_mutex_t lock;
     struct dirty_consumer *consumers;

@@ -1,1 +1,1 @@
-lib_sources += files()
+lib_sources += files('bus.c', 'dirty.c', 'exits.c', 'memory.c', 'vcpu.c', 'vcpu_stats.c', 'vm.c')

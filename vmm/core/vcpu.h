@@ -4,7 +4,11 @@
  */
 #pragma once
 
+#include <signal.h>
+
 #include "vmm/core/vm.h"
+
+#define VCPU_KICK_SIGNAL SIGRTMIN
 
 enum exit_kind {
     EXIT_IO,
@@ -19,9 +23,14 @@ struct vcpu {
     _Alignas(64) struct vm *vm;
     unsigned index;
     int fd;
+    int stats_fd; /* opened early, since a vCPU ioctl waits for KVM_RUN; negative if none */
     struct kvm_run *run;
     size_t run_bytes;
     struct thread thread;
+    bool active;          /* not parked; under the VM's lock */
+    bool io_pending;      /* KVM has yet to see the result of the last exit */
+    uint64_t last_fault;  /* the page of the last memory fault... */
+    unsigned same_faults; /* ...and how often it has come in a row */
     _Atomic uint64_t exits[EXIT_KINDS];
 };
 
@@ -38,6 +47,9 @@ void vcpus_order(struct vm *vm, enum vcpu_order order);
 bool vcpus_wait_parked(struct vm *vm, uint64_t deadline_ns);
 
 void vcpus_join(struct vm *vm);
+
+/* On the vCPU's thread: KVM_RUN once, and whatever its exit needs. */
+int vcpu_step(struct vcpu *vcpu, struct vmm_error *err);
 
 void vcpu_get_stats(const struct vcpu *vcpu, struct vmm_vcpu_stats *stats);
 int vcpu_get_kvm_stats(const struct vcpu *vcpu, vmm_counter_fn report, void *opaque,

@@ -40,6 +40,7 @@ int job_visit(struct vmm_job *job, const struct job_ops *ops,
               int (*visit)(void *context, void *argument, struct vmm_error *err), void *argument,
               struct vmm_error *err);
 
-/* For the machine: abort its job, and wait for the job's thread. */
+/* For the machine. The first is called on the job's thread, and lasts until the job ends. */
+void job_suspend_aging(struct machine *machine);
 void job_abort(struct machine *machine);
 void job_join(struct machine *machine);

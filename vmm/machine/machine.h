@@ -43,7 +43,8 @@ struct machine {
     struct loop *loop;
     struct devices *devices;
     struct device_env device_env;
-    atomic_bool assembled;
+    atomic_bool reserved, assembled;
+    bool aging_suspended; /* by the job, on whose thread alone it is used */
 
     /* Held across a pause or a resume, and taken before `lock`. */
     pthread_mutex_t transition;
@@ -54,7 +55,6 @@ struct machine {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     enum vmm_state state;
-    bool reserved;
     enum vmm_exit exit_reason;
     struct vmm_error exit_error;
     int event_fd;
@@ -122,6 +122,7 @@ int machine_fail(struct machine *machine, const struct vmm_error *error);
 
 /* Any thread. */
 enum vmm_state machine_state(struct machine *machine);
+const char *machine_state_name(enum vmm_state state);
 bool machine_assembled(const struct machine *machine);
 
 /* Fails, naming the state, unless the guest is running or paused. */

@@ -1,1 +1,1 @@
-lib_sources += files()
+lib_sources += files('assemble.c', 'boot_file.c', 'config.c', 'job.c', 'machine.c')

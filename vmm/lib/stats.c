@@ -1,0 +1,59 @@
+/* The public calls for statistics. */
+#include "vmm/core/vcpu.h"
+#include "vmm/lib/handle.h"
+
+static enum vmm_backend backend_of(enum pager_backing backing)
+{
+    if (backing == PAGER_MEMFD)
+        return VMM_BACKEND_MEMFD;
+    return backing == PAGER_HUGETLB ? VMM_BACKEND_HUGETLB : VMM_BACKEND_ANON;
+}
+
+int vmm_get_stats(struct vmm *vm, struct vmm_stats *theirs, struct vmm_error *err)
+{
+    struct machine *machine = vm->machine;
+    struct vmm_stats stats = {.state = machine_state(machine),
+                              .backend = backend_of(machine->paging.backing)};
+
+    if (machine_assembled(machine)) {
+        struct guest_memory *memory = machine->memory;
+        struct pager_stats paging;
+
+        pager_get_stats(memory->pager, &paging, NULL);
+        stats.cpus = machine->shape.cpus;
+        stats.memory_bytes = memory->size_bytes;
+        stats.resident_bytes = pager_resident_bytes(memory->pager);
+        stats.absent_bytes = paging.absent_pages * memory->layout.page_bytes;
+        stats.evicted_bytes = paging.evicted_pages * memory->layout.page_bytes;
+        stats.faults = paging.faults;
+        stats.refaults = paging.refaults;
+    }
+    return abi_export(theirs, &stats, err);
+}
+
+static int check_vcpu(struct machine *machine, unsigned vcpu, struct vmm_error *err)
+{
+    if (!machine_assembled(machine) || vcpu >= machine->shape.cpus)
+        return error_set(err, ENOENT, "the VM has no vCPU %u", vcpu);
+    return 0;
+}
+
+int vmm_get_vcpu_stats(struct vmm *vm, unsigned vcpu, struct vmm_vcpu_stats *theirs,
+                       struct vmm_error *err)
+{
+    struct vmm_vcpu_stats stats;
+    int ret = check_vcpu(vm->machine, vcpu, err);
+
+    if (ret)
+        return ret;
+    vcpu_get_stats(&vm->machine->vm->vcpus[vcpu], &stats);
+    return abi_export(theirs, &stats, err);
+}
+
+int vmm_get_kvm_stats(struct vmm *vm, unsigned vcpu, vmm_counter_fn report, void *opaque,
+                      struct vmm_error *err)
+{
+    int ret = check_vcpu(vm->machine, vcpu, err);
+
+    return ret ? ret : vcpu_get_kvm_stats(&vm->machine->vm->vcpus[vcpu], report, opaque, err);
+}

@@ -1,0 +1,127 @@
+/* The public calls for a VM's life cycle. */
+#include <stdlib.h>
+
+#include "vmm/base/util.h"
+#include "vmm/core/arch.h"
+#include "vmm/lib/handle.h"
+#include "vmm/machine/job.h"
+
+const char *vmm_version(void)
+{
+    return VMM_VERSION;
+}
+
+const char *vmm_default_cmdline(void)
+{
+    return arch_default_cmdline;
+}
+
+int vmm_create(const struct vmm_config *theirs, struct vmm **out, struct vmm_error *err)
+{
+    struct vmm_config config;
+    struct vmm *vm;
+    int ret = abi_import(&config, theirs, err);
+
+    *out = NULL;
+    if (ret)
+        return ret;
+    vm = calloc(1, sizeof(*vm));
+    if (!vm)
+        return error_no_memory(err);
+    ret = machine_create(&config, &vm->machine, err);
+    if (ret)
+        vmm_destroy(vm);
+    else
+        *out = vm;
+    return ret;
+}
+
+void vmm_destroy(struct vmm *vm)
+{
+    if (!vm)
+        return;
+    if (vm->machine) {
+        vmm_stop(vm);
+        job_join(vm->machine);
+    }
+    machine_destroy(vm->machine);
+    free(vm);
+}
+
+int vmm_boot(struct vmm *vm, const struct vmm_boot *theirs, struct vmm_error *err)
+{
+    struct vmm_balloon balloon;
+    struct vmm_error error;
+    struct vmm_boot boot;
+    int ret = abi_import(&boot, theirs, err);
+
+    if (!ret && boot.balloon) {
+        ret = abi_import(&balloon, boot.balloon, err);
+        boot.balloon = &balloon;
+    }
+    if (!ret)
+        ret = machine_reserve(vm->machine, false, err);
+    if (ret)
+        return ret;
+    if (machine_boot(vm->machine, &boot, &error) ||
+        machine_start(vm->machine, boot.paused, &error)) {
+        machine_fail(vm->machine, &error);
+        return error_copy(err, &error);
+    }
+    return 0;
+}
+
+const char *vmm_state_name(enum vmm_state state)
+{
+    return machine_state_name(state);
+}
+
+enum vmm_state vmm_get_state(struct vmm *vm)
+{
+    return machine_state(vm->machine);
+}
+
+int vmm_pause(struct vmm *vm, struct vmm_error *err)
+{
+    return machine_pause(vm->machine, err);
+}
+
+int vmm_resume(struct vmm *vm, struct vmm_error *err)
+{
+    return machine_resume(vm->machine, err);
+}
+
+void vmm_stop(struct vmm *vm)
+{
+    machine_exit(vm->machine, VMM_EXIT_STOPPED, NULL);
+}
+
+int vmm_ctrl_alt_del(struct vmm *vm, struct vmm_error *err)
+{
+    int ret = machine_require_live(vm->machine, err);
+
+    return ret ? ret : arch_ctrl_alt_del(vm->machine->vm, err);
+}
+
+int vmm_wait(struct vmm *vm, int timeout_ms, enum vmm_exit *reason, struct vmm_error *err)
+{
+    return machine_wait(vm->machine, deadline_after_ms(timeout_ms), reason, err);
+}
+
+int vmm_event_fd(struct vmm *vm)
+{
+    return vm->machine->event_fd;
+}
+
+unsigned vmm_take_events(struct vmm *vm)
+{
+    struct machine *machine = vm->machine;
+    unsigned events;
+
+    pthread_mutex_lock(&machine->lock);
+    events = machine->events;
+    machine->events = 0;
+    event_drain(machine->event_fd);
+    pthread_mutex_unlock(&machine->lock);
+    return events;
+}

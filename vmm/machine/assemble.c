@@ -1,0 +1,268 @@
+/* Builds the machine, for a boot or from a saved shape, and saves and loads its state. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "guest/builtin.h"
+#include "vmm/base/util.h"
+#include "vmm/machine/boot_file.h"
+#include "vmm/machine/config.h"
+#include "vmm/machine/job.h"
+
+#define DEFAULT_MEMORY_BYTES (256 * MIB)
+#define SHAPE_VERSION        1
+
+/* The built-in guest's code, stacks and page tables. */
+#define BUILTIN_RESIDENT_BYTES (2 * MIB)
+
+static void guest_exited(void *opaque, enum vmm_exit reason, const struct vmm_error *error)
+{
+    machine_exit(opaque, reason, error);
+}
+
+static int attach_device(struct device_env *env, enum slot_kind kind,
+                         const struct bus_handler *handler, const struct device_slot **slot,
+                         struct vmm_error *err)
+{
+    return vm_attach_device(CONTAINER_OF(env, struct machine, device_env)->vm, kind, handler, slot,
+                            err);
+}
+
+static int add_doorbell(struct device_env *env, uint64_t address, uint32_t value, int event_fd,
+                        struct vmm_error *err)
+{
+    return vm_add_doorbell(CONTAINER_OF(env, struct machine, device_env)->vm, address, value,
+                           event_fd, err);
+}
+
+static int check_host(struct machine *machine, struct vmm_error *err)
+{
+    const struct machine_shape *shape = &machine->shape;
+    uint64_t limit_bytes = machine->config.memory_limit_bytes;
+
+    if (strcmp(shape->arch, arch_name) != 0)
+        return error_set(err, ENOTSUP, "the VM's architecture is %s, and this host's is %s",
+                         shape->arch, arch_name);
+    if (shape->page_bytes != host_page_bytes())
+        return error_set(err, ENOTSUP,
+                         "the VM comes from a host with a page size of %u KiB, and "
+                         "this host's is %zu KiB",
+                         shape->page_bytes >> 10, host_page_bytes() >> 10);
+    if (limit_bytes && machine->paging.backing == PAGER_HUGETLB)
+        return error_set(err, EINVAL,
+                         "a memory limit does not cover hugetlb pages; choose another "
+                         "memory backend");
+    if (machine->paging.exits && !shape->builtin && !arch_has_nested_paging(machine->kvm_fd))
+        return error_set(err, ENOTSUP,
+                         "exit mode is unsafe with this host's shadow paging, where "
+                         "an absent page table would give the guest a false page fault; use "
+                         "per-vcpu faults");
+    return 0;
+}
+
+static int build_vm(struct machine *machine, struct state *saved, struct vmm_error *err)
+{
+    struct memory_region regions[MEMORY_MAX_REGIONS];
+    unsigned region_count = arch_memory_layout(machine->shape.memory_bytes, regions);
+    struct vm_config config = {
+        .kvm_fd = machine->kvm_fd,
+        .cpus = machine->shape.cpus,
+        .smt = machine->shape.smt,
+        .cpu_mode = machine->config.cpu_mode,
+        .halt_poll_ns = machine->config.halt_poll_ns,
+        .log = &machine->log,
+        .spawner = &machine->spawner,
+        .exited = guest_exited,
+        .opaque = machine,
+    };
+    int ret;
+
+    machine->paging.size_bytes = machine->shape.memory_bytes;
+    machine->paging.vcpus = machine->shape.cpus;
+    ret = memory_create(&machine->paging, regions, region_count, &machine->memory, err);
+    config.memory = machine->memory;
+    return ret ? ret : vm_create(&config, saved, &machine->vm, err);
+}
+
+/* Exactly one of `boot` and `saved` is given. machine_destroy() undoes any part of it. */
+static int build(struct machine *machine, const struct vmm_boot *boot, struct state *saved,
+                 struct vmm_error *err)
+{
+    int ret = check_host(machine, err);
+
+    if (!ret)
+        ret = build_vm(machine, saved, err);
+    if (!ret)
+        ret = loop_create(&machine->loop, err);
+    machine->device_env = (struct device_env){.memory = machine->memory,
+                                              .loop = machine->loop,
+                                              .log = &machine->log,
+                                              .spawner = &machine->spawner,
+                                              .attach = attach_device,
+                                              .doorbell = add_doorbell};
+    if (!ret)
+        ret = devices_create(&machine->device_env, &machine->config, boot, saved, &machine->devices,
+                             err);
+    if (!ret)
+        ret = loop_start(machine->loop, &machine->spawner, err);
+    if (!ret)
+        ret = vcpus_start(machine->vm, machine->config.pin_cpus, machine->config.pin_count, err);
+    if (ret)
+        return ret;
+
+    /* machine_exit() sets the state and then looks at this, so one of the two sees the other. */
+    machine->assembled = true;
+    if (machine_state(machine) == VMM_STATE_EXITED)
+        return error_set(err, ECANCELED, "the VM was stopped before it started");
+    return 0;
+}
+
+static int describe_builtin(const struct vmm_boot *boot, unsigned cpus, struct boot_image *image,
+                            char *cmdline, size_t capacity, struct vmm_error *err)
+{
+    if (boot->kernel || boot->initrd || boot->cmdline)
+        return error_set(err, EINVAL, "a built-in guest takes no kernel, initrd or command line");
+    if ((size_t)snprintf(cmdline, capacity, "%s cpus=%u", boot->builtin, cpus) >= capacity)
+        return error_set(err, E2BIG, "the built-in guest's options are too long");
+    image->kernel.name = "the built-in guest";
+    image->kernel.data = builtin_image(&image->kernel.size_bytes);
+    image->cmdline = cmdline;
+    return builtin_check(boot->builtin, err);
+}
+
+static int open_kernel(const struct vmm_boot *boot, uint64_t memory_bytes, struct boot_image *image,
+                       struct vmm_error *err)
+{
+    /* With little memory, let the loader say how much the kernel needs. */
+    uint64_t limit_bytes = max_u64(memory_bytes, DEFAULT_MEMORY_BYTES);
+    int ret;
+
+    if (!boot->kernel)
+        return error_set(err, EINVAL, "give a kernel or a built-in guest to boot");
+    image->cmdline = boot->cmdline ? boot->cmdline : arch_default_cmdline;
+    ret = boot_file_open(&image->kernel, "kernel", boot->kernel, limit_bytes, err);
+    if (!ret)
+        ret = boot_file_gunzip(&image->kernel, limit_bytes, err);
+    if (!ret && boot->initrd)
+        ret = boot_file_open(&image->initrd, "initrd", boot->initrd, limit_bytes, err);
+    return ret;
+}
+
+int machine_boot(struct machine *machine, const struct vmm_boot *boot, struct vmm_error *err)
+{
+    struct machine_shape *shape = &machine->shape;
+    struct boot_image image = {0};
+    char cmdline[1024];
+    int ret;
+
+    *shape = (struct machine_shape){
+        .page_bytes = (uint32_t)host_page_bytes(),
+        .cpus = boot->cpus ? boot->cpus : 1,
+        .memory_bytes = boot->memory_bytes ? boot->memory_bytes : DEFAULT_MEMORY_BYTES,
+        .smt = boot->smt,
+        .builtin = boot->builtin != NULL,
+    };
+    snprintf(shape->arch, sizeof(shape->arch), "%s", arch_name);
+    ret = config_check_shape(shape, err);
+    if (ret)
+        return ret;
+
+    ret = shape->builtin
+              ? describe_builtin(boot, shape->cpus, &image, cmdline, sizeof(cmdline), err)
+              : open_kernel(boot, shape->memory_bytes, &image, err);
+    if (!ret)
+        ret = build(machine, boot, NULL, err);
+    if (!ret)
+        ret = devices_claim(machine->devices, err);
+    if (!ret)
+        ret = arch_boot(machine->vm, &image, err);
+    if (!shape->builtin) {
+        boot_file_close(&image.kernel);
+        boot_file_close(&image.initrd);
+    }
+    return ret;
+}
+
+static int code_shape(struct state *state, struct machine_shape *shape, struct vmm_error *err)
+{
+    struct codec *codec = state_begin(state, "MACH", 0, SHAPE_VERSION);
+
+    codec_string(codec, shape->arch, sizeof(shape->arch));
+    codec_u32(codec, &shape->page_bytes);
+    codec_u32(codec, &shape->cpus);
+    codec_u64(codec, &shape->memory_bytes);
+    codec_bool(codec, &shape->smt);
+    codec_bool(codec, &shape->builtin);
+    codec_require(codec,
+                  shape->page_bytes >= 4 * KIB && shape->page_bytes <= 64 * KIB &&
+                      __builtin_popcount(shape->page_bytes) == 1,
+                  "its page size is impossible");
+    return state_end(state, err);
+}
+
+int machine_read_shape(struct state *saved, struct machine_shape *shape, struct vmm_error *err)
+{
+    int ret = code_shape(saved, shape, err);
+
+    if (ret)
+        return ret;
+    text_sanitize(shape->arch);
+    return config_check_shape(shape, err);
+}
+
+int machine_save_shape(struct machine *machine, struct state *shape, struct vmm_error *err)
+{
+    int ret = code_shape(shape, &machine->shape, err);
+
+    if (!ret)
+        ret = arch_save_model(machine->vm, shape, err);
+    return ret ? ret : devices_save_shape(machine->devices, shape, err);
+}
+
+int machine_assemble(struct machine *machine, struct state *shape, struct vmm_error *err)
+{
+    int ret = machine_read_shape(shape, &machine->shape, err);
+
+    if (!ret)
+        ret = build(machine, NULL, shape, err);
+    if (!ret && machine_state(machine) == VMM_STATE_INCOMING)
+        job_suspend_aging(machine);
+    return ret;
+}
+
+/* Devices come first, so that the interrupt controllers are saved with all that they raised. */
+int machine_save(struct machine *machine, struct state *state, struct vmm_error *err)
+{
+    int ret = devices_save(machine->devices, state, err);
+
+    if (!ret)
+        ret = arch_save(machine->vm, state, err);
+    if (!ret)
+        arch_mark_dirty(machine->vm);
+    return ret;
+}
+
+/* Under shadow paging KVM reads these itself, and cannot wait for them. They stay held. */
+static int hold_builtin_guest(struct machine *machine, struct vmm_error *err)
+{
+    struct guest_memory *memory = machine->memory;
+    int ret = pager_hold(memory->pager, 0, BUILTIN_RESIDENT_BYTES / memory->layout.page_bytes);
+
+    return ret ? error_code(err, ret, "cannot fetch the guest's page tables") : 0;
+}
+
+int machine_load(struct machine *machine, struct state *state, enum wake_reason wake,
+                 struct vmm_error *err)
+{
+    int ret = 0;
+
+    if (machine->paging.exits && machine->shape.builtin)
+        ret = hold_builtin_guest(machine, err);
+    if (!ret)
+        ret = arch_load(machine->vm, state, wake, err);
+    if (!ret)
+        ret = devices_load(machine->devices, state, wake, err);
+    if (!ret)
+        ret = state_check_all_read(state, err);
+    return ret ? ret : devices_claim(machine->devices, err);
+}

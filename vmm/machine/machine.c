@@ -1,0 +1,365 @@
+/* A machine's life: from empty, through running and paused, to exited. */
+#include "vmm/machine/machine.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+
+#include "vmm/base/util.h"
+#include "vmm/core/vcpu.h"
+#include "vmm/machine/config.h"
+#include "vmm/machine/job.h"
+
+#define PAUSE_TIMEOUT_MS 10000
+
+static void pager_failed(void *opaque, const struct vmm_error *error)
+{
+    machine_fail(opaque, error);
+}
+
+static void plan_paging(struct machine *machine)
+{
+    static const enum pager_backing backings[] = {
+        [VMM_BACKEND_DEFAULT] = PAGER_ANON_THP,
+        [VMM_BACKEND_ANON] = PAGER_ANON_THP,
+        [VMM_BACKEND_MEMFD] = PAGER_MEMFD,
+        [VMM_BACKEND_HUGETLB] = PAGER_HUGETLB,
+    };
+    const struct vmm_config *config = &machine->config;
+
+    machine->paging = (struct pager_config){
+        .backing = backings[config->backend],
+        .queues = config->faults == VMM_FAULTS_SINGLE ? 1 : 0,
+        .exits = config->faults == VMM_FAULTS_EXIT,
+        /* Opened now, while privileges may last. If it fails, the pager says so when it matters. */
+        .device_fd = open("/dev/userfaultfd", O_RDWR | O_CLOEXEC),
+        .pin_cpus = config->pin_cpus,
+        .pin_count = config->pin_count,
+        .spawner = &machine->spawner,
+        .log = &machine->log,
+        .fatal = pager_failed,
+        .opaque = machine,
+    };
+}
+
+static int prepare(struct machine *machine, const struct vmm_config *config, struct vmm_error *err)
+{
+    int ret = config_copy(&machine->config, config, err);
+
+    if (ret)
+        return ret;
+    machine->log = (struct log){config->log, config->log_opaque};
+    plan_paging(machine);
+    machine->event_fd = event_create();
+    if (machine->event_fd < 0)
+        return error_code(err, machine->event_fd, "cannot make an eventfd");
+    machine->kvm_fd = kvm_open(err);
+    return machine->kvm_fd < 0 ? machine->kvm_fd : 0;
+}
+
+int machine_create(const struct vmm_config *config, struct machine **out, struct vmm_error *err)
+{
+    struct machine *machine = calloc(1, sizeof(*machine));
+    int ret;
+
+    if (!machine)
+        return error_no_memory(err);
+    machine->kvm_fd = machine->event_fd = machine->paging.device_fd = -1;
+    machine->stopped = true;
+    pthread_mutex_init(&machine->transition, NULL);
+    pthread_mutex_init(&machine->lock, NULL);
+    pthread_cond_init(&machine->changed, NULL);
+    ret = prepare(machine, config, err);
+    if (ret)
+        machine_destroy(machine);
+    else
+        *out = machine;
+    return ret;
+}
+
+void machine_destroy(struct machine *machine)
+{
+    if (!machine)
+        return;
+    machine_exit(machine, VMM_EXIT_STOPPED, NULL);
+    job_join(machine);
+    if (machine->memory)
+        pager_shutdown(machine->memory->pager);
+    if (machine->vm)
+        vcpus_join(machine->vm);
+    if (machine->loop)
+        loop_stop(machine->loop);
+    if (machine->devices)
+        devices_destroy(machine->devices);
+    loop_destroy(machine->loop);
+    vm_destroy(machine->vm);
+    memory_destroy(machine->memory);
+    close_fd(&machine->paging.device_fd);
+    close_fd(&machine->kvm_fd);
+    close_fd(&machine->event_fd);
+    config_free(&machine->config);
+    free(machine);
+}
+
+const char *machine_state_name(enum vmm_state state)
+{
+    static const char *const names[] = {
+        [VMM_STATE_EMPTY] = "empty",
+        [VMM_STATE_INCOMING] = "incoming",
+        [VMM_STATE_RUNNING] = "running",
+        [VMM_STATE_PAUSED] = "paused",
+        [VMM_STATE_HANDED_OVER] = "handed_over",
+        [VMM_STATE_EXITED] = "exited",
+    };
+
+    return (size_t)state < ARRAY_SIZE(names) ? names[state] : "unknown";
+}
+
+void machine_notify(struct machine *machine, unsigned events)
+{
+    if (!machine->events)
+        event_signal(machine->event_fd);
+    machine->events |= events;
+    pthread_cond_broadcast(&machine->changed);
+}
+
+static void set_state_locked(struct machine *machine, enum vmm_state state)
+{
+    if (machine->state != state) {
+        machine->state = state;
+        machine_notify(machine, VMM_EVENT_STATE);
+    }
+}
+
+static int refuse_state(enum vmm_state state, struct vmm_error *err)
+{
+    switch (state) {
+    case VMM_STATE_EMPTY:
+        return error_set(err, EINVAL, "the VM has not been started");
+    case VMM_STATE_INCOMING:
+        return error_set(err, EBUSY, "the VM is still waiting for a migration");
+    case VMM_STATE_HANDED_OVER:
+        return error_set(err, EBUSY, "the VM has been handed over to a migration's target");
+    case VMM_STATE_EXITED:
+        return error_set(err, ESHUTDOWN, "the VM has exited");
+    default:
+        return 0;
+    }
+}
+
+/* Exiting is final, and can happen at any moment. */
+static int set_state(struct machine *machine, enum vmm_state state, struct vmm_error *err)
+{
+    int ret = 0;
+
+    pthread_mutex_lock(&machine->lock);
+    if (machine->state == VMM_STATE_EXITED)
+        ret = refuse_state(machine->state, err);
+    else
+        set_state_locked(machine, state);
+    pthread_mutex_unlock(&machine->lock);
+    return ret;
+}
+
+enum vmm_state machine_state(struct machine *machine)
+{
+    enum vmm_state state;
+
+    pthread_mutex_lock(&machine->lock);
+    state = machine->state;
+    pthread_mutex_unlock(&machine->lock);
+    return state;
+}
+
+bool machine_assembled(const struct machine *machine)
+{
+    return machine->assembled;
+}
+
+int machine_require_live(struct machine *machine, struct vmm_error *err)
+{
+    return refuse_state(machine_state(machine), err);
+}
+
+int machine_reserve(struct machine *machine, bool incoming, struct vmm_error *err)
+{
+    if (atomic_exchange(&machine->reserved, true))
+        return error_set(err, EBUSY, "the VM has been started already");
+    return set_state(machine, incoming ? VMM_STATE_INCOMING : VMM_STATE_EMPTY, err);
+}
+
+static void let_run(struct machine *machine)
+{
+    devices_resume(machine->devices);
+    vcpus_order(machine->vm, VCPUS_RUN);
+    machine->stopped = false;
+}
+
+/* With `transition` held. */
+static int stop_guest(struct machine *machine, struct vmm_error *err)
+{
+    uint64_t deadline_ns = deadline_after_ms(PAUSE_TIMEOUT_MS);
+    int ret = machine_require_live(machine, err);
+
+    if (ret || machine->stopped)
+        return ret;
+    vcpus_order(machine->vm, VCPUS_PARK);
+    if (!vcpus_wait_parked(machine->vm, deadline_ns)) {
+        vcpus_order(machine->vm, VCPUS_RUN);
+        return error_set(err, ETIMEDOUT,
+                         "a vCPU did not stop within %d s; it may be waiting for a "
+                         "page over a broken link",
+                         PAUSE_TIMEOUT_MS / 1000);
+    }
+    ret = devices_pause(machine->devices, deadline_ns, err);
+    if (ret) {
+        let_run(machine);
+        return ret;
+    }
+    machine->stopped = true;
+    /* The guest may have ended meanwhile, and then its state is not worth saving. */
+    return machine_require_live(machine, err);
+}
+
+/* With `transition` held. Enters RUNNING or PAUSED, and runs the guest if nothing else holds it. */
+static int settle(struct machine *machine, enum vmm_state state, struct vmm_error *err)
+{
+    bool held_by_job = machine->frozen;
+    int ret = machine->stopped && !held_by_job ? devices_claim(machine->devices, err) : 0;
+
+    if (ret) {
+        set_state(machine, VMM_STATE_PAUSED, NULL);
+        return ret;
+    }
+    ret = set_state(machine, state, err);
+    if (!ret && state == VMM_STATE_RUNNING && machine->stopped && !held_by_job)
+        let_run(machine);
+    return ret;
+}
+
+int machine_start(struct machine *machine, bool paused, struct vmm_error *err)
+{
+    int ret;
+
+    pthread_mutex_lock(&machine->transition);
+    ret = settle(machine, paused ? VMM_STATE_PAUSED : VMM_STATE_RUNNING, err);
+    pthread_mutex_unlock(&machine->transition);
+    return ret;
+}
+
+int machine_pause(struct machine *machine, struct vmm_error *err)
+{
+    int ret;
+
+    pthread_mutex_lock(&machine->transition);
+    ret = stop_guest(machine, err);
+    if (!ret)
+        ret = set_state(machine, VMM_STATE_PAUSED, err);
+    pthread_mutex_unlock(&machine->transition);
+    return ret;
+}
+
+int machine_resume(struct machine *machine, struct vmm_error *err)
+{
+    int ret;
+
+    pthread_mutex_lock(&machine->transition);
+    ret = machine_require_live(machine, err);
+    if (!ret)
+        ret = settle(machine, VMM_STATE_RUNNING, err);
+    pthread_mutex_unlock(&machine->transition);
+    return ret;
+}
+
+int machine_freeze(struct machine *machine, struct vmm_error *err)
+{
+    int ret;
+
+    pthread_mutex_lock(&machine->transition);
+    ret = stop_guest(machine, err);
+    machine->frozen = !ret;
+    pthread_mutex_unlock(&machine->transition);
+    return ret;
+}
+
+int machine_thaw(struct machine *machine, struct vmm_error *err)
+{
+    enum vmm_state state;
+    int ret;
+
+    pthread_mutex_lock(&machine->transition);
+    machine->frozen = false;
+    state = machine_state(machine);
+    ret = refuse_state(state, err);
+    if (!ret)
+        ret = settle(machine, state, err);
+    pthread_mutex_unlock(&machine->transition);
+    return ret;
+}
+
+int machine_release(struct machine *machine, struct vmm_error *err)
+{
+    int ret;
+
+    pthread_mutex_lock(&machine->transition);
+    ret = devices_release(machine->devices, err);
+    pthread_mutex_unlock(&machine->transition);
+    return ret;
+}
+
+int machine_hand_over(struct machine *machine, struct vmm_error *err)
+{
+    int ret;
+
+    pthread_mutex_lock(&machine->transition);
+    ret = set_state(machine, VMM_STATE_HANDED_OVER, err);
+    pthread_mutex_unlock(&machine->transition);
+    return ret;
+}
+
+void machine_exit(struct machine *machine, enum vmm_exit reason, const struct vmm_error *error)
+{
+    bool first;
+
+    pthread_mutex_lock(&machine->lock);
+    first = machine->state != VMM_STATE_EXITED;
+    if (first) {
+        machine->exit_reason = reason;
+        if (error)
+            machine->exit_error = *error;
+        /* First, so that no one who learns of the exit sees the guest run on. */
+        if (machine->assembled)
+            vcpus_order(machine->vm, VCPUS_QUIT);
+        set_state_locked(machine, VMM_STATE_EXITED);
+    }
+    pthread_mutex_unlock(&machine->lock);
+    if (!first)
+        return;
+    job_abort(machine);
+    if (machine->assembled)
+        pager_shutdown(machine->memory->pager);
+}
+
+int machine_fail(struct machine *machine, const struct vmm_error *error)
+{
+    machine_exit(machine, VMM_EXIT_FAILED, error);
+    return error->code;
+}
+
+int machine_wait(struct machine *machine, uint64_t deadline_ns, enum vmm_exit *reason,
+                 struct vmm_error *err)
+{
+    int ret = 0;
+
+    pthread_mutex_lock(&machine->lock);
+    while (machine->state != VMM_STATE_EXITED &&
+           cond_wait_until(&machine->changed, &machine->lock, deadline_ns))
+        continue;
+    if (reason)
+        *reason = machine->exit_reason;
+    if (machine->state != VMM_STATE_EXITED)
+        ret = error_set(err, ETIMEDOUT, "the VM has not exited yet");
+    else if (machine->exit_reason == VMM_EXIT_FAILED)
+        ret = error_copy(err, &machine->exit_error);
+    pthread_mutex_unlock(&machine->lock);
+    return ret;
+}
