@@ -37,6 +37,12 @@ int devices_pause(struct devices *devices, uint64_t deadline_ns, struct vmm_erro
 /* Does not wait for guest memory. */
 void devices_resume(struct devices *devices);
 
+/*
+ * Any thread; never blocks. The guest will not run here again, so host programs that wait on its
+ * vsock streams are let go.
+ */
+void devices_halt(struct devices *devices);
+
 /* Takes what only one VM may have, such as image locks. Does nothing if it is held already. */
 int devices_claim(struct devices *devices, struct vmm_error *err);
 

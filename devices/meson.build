@@ -1,1 +1,1 @@
-lib_sources += files()
+lib_sources += files('console.c', 'devices.c', 'generation.c', 'uart.c')
