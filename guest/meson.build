@@ -52,3 +52,22 @@ lib_sources += custom_target(
   command: [find_program('embed.sh'), '@INPUT@'],
   capture: true,
 )
+
+guest_init = custom_target(
+  'vmm-init',
+  input: files('linux/init.c', 'linux/agent.c'),
+  depend_files: files('linux/agent.h', 'linux/protocol.h'),
+  output: 'vmm-init',
+  command: guest_cc + ['-D_GNU_SOURCE', '-static', '-s', '@INPUT@', '-o', '@OUTPUT@'],
+  install: true,
+  # vmm-make-guest looks beside itself, and then in ../lib/vmm.
+  install_dir: get_option('bindir') / '..' / 'lib' / 'vmm',
+  install_mode: 'rwxr-xr-x',
+)
+
+import('fs').copyfile(
+  'linux/vmm-make-guest',
+  install: true,
+  install_dir: get_option('bindir'),
+  install_mode: 'rwxr-xr-x',
+)

@@ -37,7 +37,8 @@ static inline uint64_t walk_hot_page(const struct walk *walk, uint64_t slot)
     uint64_t start = walk_run_start(walk, slot);
     if (walk->stride_pages)
         return start;
-    return start + pattern_key(walk->seed, slot, 0) % (walk_run_start(walk, slot + 1) - start);
+    uint64_t length = walk_run_start(walk, slot + 1) - start;
+    return start + ((pattern_key(walk->seed, slot, 0) >> 32) * length >> 32);
 }
 
 static inline bool walk_is_readonly(const struct walk *walk, uint64_t slot)

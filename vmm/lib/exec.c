@@ -1,0 +1,294 @@
+/* The host's side of the agent protocol. Everything that the agent sends is untrusted. */
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "guest/linux/protocol.h"
+#include "vmm/base/util.h"
+#include "vmm/lib/handle.h"
+
+_Static_assert(VMM_AGENT_PORT == AGENT_PORT, "the agent listens where the header says");
+
+#define DEFAULT_CONNECT_TIMEOUT_MS 60000
+#define FIRST_RETRY_MS             2
+#define LAST_RETRY_MS              50
+#define MAX_EXIT_STATUS            255
+#define FRAME_BYTES                sizeof(struct agent_frame)
+
+struct exchange {
+    int fd;
+    int input_fd; /* -1 once its end has been sent */
+    int output_fds[STDERR_FILENO + 1];
+    bool may_send_input;
+    int status; /* -1 until the command has ended */
+
+    /* Holds AGENT_START or one AGENT_INPUT, and up to three frames without data. */
+    size_t sent, queued;
+    uint8_t queue[AGENT_MAX_ARGV_BYTES + 4 * FRAME_BYTES];
+
+    size_t received;
+    struct {
+        struct agent_frame frame;
+        char data[AGENT_MAX_DATA_BYTES + 1];
+    } in;
+};
+
+static uint8_t *next_data(struct exchange *exchange)
+{
+    return exchange->queue + exchange->queued + FRAME_BYTES;
+}
+
+/* Queues a frame whose data is at next_data() already. */
+static void queue_frame(struct exchange *exchange, enum agent_frame_type type, unsigned value,
+                        size_t length)
+{
+    struct agent_frame frame = agent_frame_encode(type, value, (uint32_t)length);
+
+    memcpy(exchange->queue + exchange->queued, &frame, FRAME_BYTES);
+    exchange->queued += FRAME_BYTES + length;
+}
+
+static void queue_start(struct exchange *exchange, const char *const *argv)
+{
+    size_t length = 0;
+
+    for (; *argv; argv++) {
+        size_t bytes = strlen(*argv) + 1;
+        memcpy(next_data(exchange) + length, *argv, bytes);
+        length += bytes;
+    }
+    queue_frame(exchange, AGENT_START, AGENT_VERSION, length);
+    if (exchange->input_fd < 0)
+        queue_frame(exchange, AGENT_INPUT, 0, 0);
+}
+
+static int read_input(struct exchange *exchange, struct vmm_error *err)
+{
+    ssize_t got = read(exchange->input_fd, next_data(exchange), AGENT_MAX_DATA_BYTES);
+
+    if (got < 0 && (errno == EAGAIN || errno == EINTR))
+        return 0;
+    if (got < 0)
+        return error_errno(err, "cannot read the command's input");
+    queue_frame(exchange, AGENT_INPUT, 0, (size_t)got);
+    exchange->may_send_input = false;
+    if (!got)
+        exchange->input_fd = -1;
+    return 0;
+}
+
+/* A failure here is left for the reading side to find, after what the agent has already said. */
+static void send_queued(struct exchange *exchange)
+{
+    ssize_t sent = send(exchange->fd, exchange->queue + exchange->sent,
+                        exchange->queued - exchange->sent, MSG_NOSIGNAL | MSG_DONTWAIT);
+
+    if (sent > 0)
+        exchange->sent += (size_t)sent;
+    if (exchange->sent == exchange->queued || (sent < 0 && errno != EAGAIN && errno != EINTR))
+        exchange->sent = exchange->queued = 0;
+}
+
+/* This is the caller's thread and descriptor, so it may be non-blocking and SIGPIPE unblocked. */
+static int write_quietly(int fd, const char *data, size_t length)
+{
+    sigset_t pipe_signal;
+    sigset_t before;
+    int result = 0;
+
+    sigemptyset(&pipe_signal);
+    sigaddset(&pipe_signal, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &pipe_signal, &before);
+    while (length && !result) {
+        ssize_t written = write(fd, data, length);
+        if (written >= 0) {
+            data += written;
+            length -= (size_t)written;
+        } else if (errno == EAGAIN) {
+            poll(&(struct pollfd){fd, POLLOUT, 0}, 1, -1);
+        } else if (errno != EINTR) {
+            result = -errno;
+        }
+    }
+    if (result == -EPIPE && !sigismember(&before, SIGPIPE))
+        sigtimedwait(&pipe_signal, NULL, &(struct timespec){0});
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return result;
+}
+
+static int deliver_output(struct exchange *exchange, struct agent_frame frame,
+                          struct vmm_error *err)
+{
+    int *fd = &exchange->output_fds[frame.value];
+    int result = *fd < 0 ? 0 : write_quietly(*fd, exchange->in.data, frame.length);
+
+    if (result != -EPIPE)
+        return result ? error_code(err, result, "cannot write the command's output") : 0;
+    /* The command finds its pipe broken, as it would on the host. */
+    *fd = -1;
+    queue_frame(exchange, AGENT_CLOSE, frame.value, 0);
+    return 0;
+}
+
+static int not_the_agent(struct vmm_error *err)
+{
+    return error_set(err, EPROTO,
+                     "vsock port %d does not speak the agent's protocol; boot a guest made by "
+                     "vmm-make-guest",
+                     VMM_AGENT_PORT);
+}
+
+static int obey(struct exchange *exchange, struct agent_frame frame, struct vmm_error *err)
+{
+    if (frame.type == AGENT_OUTPUT &&
+        (frame.value == STDOUT_FILENO || frame.value == STDERR_FILENO))
+        return deliver_output(exchange, frame, err);
+    if (frame.type == AGENT_MORE) {
+        exchange->may_send_input = true;
+        return 0;
+    }
+    if (frame.type == AGENT_EXIT && frame.value <= MAX_EXIT_STATUS) {
+        exchange->status = frame.value;
+        return 0;
+    }
+    if (frame.type != AGENT_REFUSED)
+        return not_the_agent(err);
+    exchange->in.data[frame.length] = '\0';
+    return error_set(err, EREMOTEIO, "the guest's agent cannot start the command: %s",
+                     exchange->in.data);
+}
+
+static int receive_some(struct exchange *exchange, struct vmm_error *err)
+{
+    size_t wanted = FRAME_BYTES;
+
+    if (exchange->received >= FRAME_BYTES)
+        wanted += agent_frame_decode(exchange->in.frame).length;
+    ssize_t got = recv(exchange->fd, (char *)&exchange->in + exchange->received,
+                       wanted - exchange->received, MSG_DONTWAIT);
+    if (got < 0 && (errno == EAGAIN || errno == EINTR))
+        return 0;
+    if (got <= 0)
+        return error_set(err, ECONNRESET,
+                         "the command did not finish here: the guest has stopped, moved or closed "
+                         "the connection");
+    exchange->received += (size_t)got;
+    if (exchange->received < FRAME_BYTES)
+        return 0;
+
+    struct agent_frame frame = agent_frame_decode(exchange->in.frame);
+    if (frame.length > AGENT_MAX_DATA_BYTES)
+        return not_the_agent(err);
+    if (exchange->received < FRAME_BYTES + frame.length)
+        return 0;
+    exchange->received = 0;
+    return obey(exchange, frame, err);
+}
+
+static int step(struct exchange *exchange, struct vmm_error *err)
+{
+    bool wants_input = exchange->may_send_input && !exchange->queued;
+    struct pollfd fds[] = {
+        {exchange->fd, (short)(POLLIN | (exchange->queued ? POLLOUT : 0)), 0},
+        {wants_input ? exchange->input_fd : -1, POLLIN, 0},
+    };
+    int result = 0;
+
+    if (poll(fds, ARRAY_SIZE(fds), -1) < 0)
+        return errno == EINTR ? 0 : error_errno(err, "cannot wait for the guest's agent");
+    if (fds[1].revents)
+        result = read_input(exchange, err);
+    if (exchange->queued)
+        send_queued(exchange);
+    if (!result && fds[0].revents & ~POLLOUT)
+        result = receive_some(exchange, err);
+    return result;
+}
+
+static int import_command(struct vmm_command *ours, const struct vmm_command *theirs,
+                          struct vmm_error *err)
+{
+    size_t length = 0;
+    int result = abi_import(ours, theirs, err);
+
+    if (result)
+        return result;
+    if (!ours->argv || !ours->argv[0])
+        return error_set(err, EINVAL, "there is no command to run");
+    for (const char *const *word = ours->argv; *word; word++)
+        length += strlen(*word) + 1;
+    if (length > AGENT_MAX_ARGV_BYTES)
+        return error_set(err, E2BIG, "the command is over %d bytes; pass the data on its input",
+                         AGENT_MAX_ARGV_BYTES);
+    return 0;
+}
+
+int vmm_exec_stream(int fd, const struct vmm_command *command, int *status, struct vmm_error *err)
+{
+    struct vmm_command ours;
+    int result = import_command(&ours, command, err);
+
+    if (result)
+        return result;
+    if (fd < 0)
+        return error_set(err, EBADF, "there is no connection to the agent");
+    struct exchange *exchange = calloc(1, sizeof(*exchange));
+    if (!exchange)
+        return error_no_memory(err);
+    exchange->fd = fd;
+    exchange->input_fd = ours.stdin_fd;
+    exchange->output_fds[STDOUT_FILENO] = ours.stdout_fd;
+    exchange->output_fds[STDERR_FILENO] = ours.stderr_fd;
+    exchange->may_send_input = true;
+    exchange->status = -1;
+
+    queue_start(exchange, ours.argv);
+    while (!result && exchange->status < 0)
+        result = step(exchange, err);
+    if (!result && status)
+        *status = exchange->status;
+    free(exchange);
+    return result;
+}
+
+/* A guest that is still booting refuses the connection, or has no driver to answer it yet. */
+static int connect_agent(struct machine *machine, int timeout_ms, int *fd, struct vmm_error *err)
+{
+    uint64_t deadline_ns = deadline_after_ms(timeout_ms);
+
+    for (uint64_t pause_ms = FIRST_RETRY_MS;; pause_ms = min_u64(2 * pause_ms, LAST_RETRY_MS)) {
+        int result = machine_require_live(machine, err);
+
+        if (!result)
+            result = vsock_connect(machine->devices, VMM_AGENT_PORT, deadline_poll_ms(deadline_ns),
+                                   fd, err);
+        if (result != -ECONNREFUSED && result != -ECONNRESET && result != -ETIMEDOUT)
+            return result;
+        if (monotonic_ns() >= deadline_ns)
+            return error_set(err, ETIMEDOUT,
+                             "no agent answered in the guest within %d ms; it must be running, "
+                             "and made by vmm-make-guest",
+                             timeout_ms);
+        poll(NULL, 0, (int)pause_ms);
+    }
+}
+
+int vmm_exec(struct vmm *vm, const struct vmm_command *command, int *status, struct vmm_error *err)
+{
+    struct vmm_command ours;
+    int fd = -1;
+    int result = import_command(&ours, command, err);
+
+    if (!result)
+        result = connect_agent(vm->machine,
+                               ours.connect_timeout_ms ? ours.connect_timeout_ms
+                                                       : DEFAULT_CONNECT_TIMEOUT_MS,
+                               &fd, err);
+    if (!result)
+        result = vmm_exec_stream(fd, command, status, err);
+    close_fd(&fd);
+    return result;
+}
