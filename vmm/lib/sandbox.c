@@ -1,11 +1,12 @@
-#include "libvmm.h"
+/* The public calls for confining the program's own threads. */
+#include "vmm/machine/sandbox/sandbox.h"
+
 int vmm_confine_thread(struct vmm_error *err)
 {
-    (void)err;
-    return 0;
+    return sandbox_confine(THREAD_CONTROL, err);
 }
+
 const char *vmm_syscall_name(int number)
 {
-    (void)number;
-    return NULL;
+    return sandbox_call_name(number);
 }

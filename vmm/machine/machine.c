@@ -8,6 +8,7 @@
 #include "vmm/core/vcpu.h"
 #include "vmm/machine/config.h"
 #include "vmm/machine/job.h"
+#include "vmm/machine/sandbox/sandbox.h"
 
 #define PAUSE_TIMEOUT_MS 10000
 
@@ -48,6 +49,7 @@ static int prepare(struct machine *machine, const struct vmm_config *config, str
     if (ret)
         return ret;
     machine->log = (struct log){config->log, config->log_opaque};
+    machine->spawner.confine = config->sandbox ? sandbox_confine : NULL;
     plan_paging(machine);
     machine->event_fd = event_create();
     if (machine->event_fd < 0)
@@ -312,6 +314,7 @@ int machine_hand_over(struct machine *machine, struct vmm_error *err)
 
     pthread_mutex_lock(&machine->transition);
     ret = set_state(machine, VMM_STATE_HANDED_OVER, err);
+    devices_halt(machine->devices);
     pthread_mutex_unlock(&machine->transition);
     return ret;
 }
@@ -335,8 +338,10 @@ void machine_exit(struct machine *machine, enum vmm_exit reason, const struct vm
     if (!first)
         return;
     job_abort(machine);
-    if (machine->assembled)
+    if (machine->assembled) {
         pager_shutdown(machine->memory->pager);
+        devices_halt(machine->devices);
+    }
 }
 
 int machine_fail(struct machine *machine, const struct vmm_error *error)

@@ -1,1 +1,18 @@
-lib_sources += files('assemble.c', 'boot_file.c', 'config.c', 'job.c', 'machine.c')
+lib_sources += files(
+  'assemble.c',
+  'boot_file.c',
+  'config.c',
+  'job.c',
+  'machine.c',
+  'sandbox/sandbox.c',
+)
+
+sandbox_policy = executable('sandbox-policy', 'sandbox/policy.c',
+  include_directories: includes,
+  c_args: '-D_GNU_SOURCE',
+  dependencies: dependency('libseccomp', native: true),
+  native: true)
+lib_sources += custom_target('sandbox_filters.c',
+  output: 'sandbox_filters.c',
+  command: [sandbox_policy, host_machine.cpu_family()],
+  capture: true)
