@@ -21,10 +21,10 @@ from .paths import ARCH, CACHE, CHECKOUT, IN_LAB, LabError, build_dir, cached
 
 _HERE = Path(__file__).parent
 _VIRTIOFSD = "/usr/lib/qemu/virtiofsd"
-_BOOT_TIMEOUT_S = 300
+_SILENCE_LIMIT_S = 300  # a living lab sends heartbeats
 _DIE_WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"]
 _FRAME = struct.Struct("<II")  # see relay.c
-_STARTED, _STDOUT, _STDERR, _STATUS = range(4)
+_ALIVE, _STDOUT, _STDERR, _STATUS = range(4)
 _CMDLINE = "quiet panic=-1 oops=panic mitigations=off init_on_alloc=0 nokaslr cryptomgr.notests"
 
 
@@ -95,7 +95,7 @@ class Lab:
                             stderr or sys.stderr.buffer)
             last_words = log.read().decode(errors="replace").splitlines()[-60:]
         if status is None:
-            raise LabError("\n".join([*last_words, "the lab itself died or did not boot; "
+            raise LabError("\n".join([*last_words, "the lab itself died or hung; "
                                       "this is not a failure of the command"]))
         return status
 
@@ -178,16 +178,16 @@ def _feed(source: int | None, inward: socket.socket) -> None:
 def _relay(outward: socket.socket, inward: socket.socket, stdin: int | None, stdout: IO[bytes],
            stderr: IO[bytes]) -> int | None:
     """Passes the command's streams on. Returns its status, or None if the lab ended first."""
-    outward.settimeout(_BOOT_TIMEOUT_S)
+    feeder = threading.Thread(target=_feed, args=(stdin, inward), daemon=True)
+    outward.settimeout(_SILENCE_LIMIT_S)
     with outward.makefile("rb") as frames, contextlib.suppress(TimeoutError, ConnectionResetError):
         while len(header := frames.read(_FRAME.size)) == _FRAME.size:
             kind, value = _FRAME.unpack(header)
             if kind == _STATUS:
                 return int(value)
-            if kind == _STARTED:
-                outward.settimeout(None)
-                threading.Thread(target=_feed, args=(stdin, inward), daemon=True).start()
-            else:
+            if feeder.ident is None:
+                feeder.start()
+            if kind != _ALIVE:
                 stream = stdout if kind == _STDOUT else stderr
                 stream.write(frames.read(value))
                 stream.flush()

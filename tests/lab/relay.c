@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 enum {
-    FRAME_STARTED,
+    FRAME_ALIVE, /* at the start, and whenever the command is quiet */
     FRAME_STDOUT,
     FRAME_STDERR,
     FRAME_STATUS
@@ -23,6 +23,8 @@ enum {
     STATUS_NOT_FOUND = 127,
     STATUS_SIGNAL_BASE = 128
 };
+
+#define HEARTBEAT_MS 10000
 
 struct frame {
     uint32_t kind;
@@ -71,7 +73,7 @@ int main(int argc, char **argv)
     int port = open(argv[1], O_WRONLY | O_CLOEXEC);
     if (port < 0 || pipe2(out, O_CLOEXEC) || pipe2(errors, O_CLOEXEC))
         err(1, "%s", argv[1]);
-    send_frame(port, &(struct frame){.kind = FRAME_STARTED}, 0);
+    send_frame(port, &(struct frame){.kind = FRAME_ALIVE}, 0);
 
     pid_t child = fork();
     if (child == 0) {
@@ -89,7 +91,8 @@ int main(int argc, char **argv)
     if (watched[0].fd < 0)
         err(1, "cannot start %s", argv[2]);
     while (!watched[0].revents) {
-        poll(watched, sizeof(watched) / sizeof(watched[0]), -1);
+        if (poll(watched, sizeof(watched) / sizeof(watched[0]), HEARTBEAT_MS) == 0)
+            send_frame(port, &(struct frame){.kind = FRAME_ALIVE}, 0);
         forward(port, FRAME_STDOUT, out[0]);
         forward(port, FRAME_STDERR, errors[0]);
     }

@@ -1,11 +1,12 @@
 """The build folders: native, cross, and those with sanitizers."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 from lab.debian import foreign_root
-from lab.paths import ARCH, CHECKOUT, LabError, build_dir, cached, digest, locked
+from lab.paths import ARCH, CACHE, CHECKOUT, LabError, build_dir, cached, digest, locked
 
 from .groups import problem_of
 
@@ -32,6 +33,9 @@ endian = 'little'
 
 
 def _cross_file(arch: str) -> Path:
+    if re.search(r"[\s']", str(CACHE)):
+        raise LabError(f"pkgconf cannot use a sysroot in '{CACHE}'; set VMM_CACHE to a path "
+                       "without spaces or quotes")
     cpu = _CPU_FAMILY[arch]
     text = _CROSS_FILE.format(root=foreign_root(arch), cpu=cpu, triplet=f"{cpu}-linux-gnu",
                               launcher="'ccache', " if shutil.which("ccache") else "")

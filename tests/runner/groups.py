@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -68,6 +69,8 @@ def run_group(name: str, job: Job, log: IO[bytes] = sys.stdout.buffer) -> Group:
 def run_side_by_side(jobs: Mapping[str, Job]) -> list[Group]:
     """Starts the jobs in order, one for each CPU, and prints each one's output when it ends."""
     printing = threading.Lock()
+    # An exception would wait for the threads, whereas the labs die with this process.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def run(name: str) -> Group:
         with tempfile.TemporaryFile(buffering=0) as log:
