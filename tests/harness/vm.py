@@ -16,11 +16,20 @@ from lab.paths import build_dir
 from .process import TIMEOUT_S, Process, wait_until
 
 
+def _built_executable() -> Path:
+    """Asks Meson, which decides the layout of the build folder."""
+    installed = json.loads((build_dir() / "meson-info/intro-installed.json").read_text())
+    for built, destination in installed.items():
+        if destination.endswith("/bin/vmm"):
+            return Path(built)
+    raise FileNotFoundError(f"{build_dir()} has no vmm executable")
+
+
 class Vmm:
     """The executable, and everything started through it. It can be used as a path."""
 
     def __init__(self, path: Path | None = None) -> None:
-        self.path = path or build_dir() / "vmm"
+        self.path = path or _built_executable()
         self.processes: list[Process] = []
         self._cleanup = contextlib.ExitStack()
         # Short, because the path of a socket is limited to 107 bytes.
