@@ -1,1 +1,1 @@
-lib_sources += files()
+lib_sources += files('check.c', 'console.c', 'paging.c')
