@@ -1,1 +1,6 @@
-program_sources += files()
+program_sources += files(
+  'logger.c',
+  'monitor.c',
+  'sockets.c',
+  'support.c',
+)

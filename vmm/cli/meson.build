@@ -1,1 +1,8 @@
-program_sources += files()
+program_sources += files(
+  'cmd_run.c',
+  'command.c',
+  'ending.c',
+  'foreground.c',
+  'host.c',
+  'terminal.c',
+)

@@ -1,0 +1,83 @@
+#include "vmm/api/monitor.h"
+
+#include "vmm/api/support.h"
+
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+int monitor_init(struct monitor *monitor, const char *id, struct vmm_error *err)
+{
+    *monitor = (struct monitor){
+        .id = id,
+        .logger = {.id = id, .fd = -1, .level = VMM_LOG_WARNING},
+        .host = {.size = sizeof(monitor->host),
+                 .log = logger_write,
+                 .log_opaque = &monitor->logger},
+        .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .metrics_fd = -1,
+    };
+    return monitor->wake_fd < 0 ? fail_errno(err, "cannot make an eventfd") : 0;
+}
+
+void monitor_destroy(struct monitor *monitor)
+{
+    vmm_destroy(monitor->vm);
+    migration_release(monitor->migration);
+    json_decref(monitor->settings);
+    close(monitor->wake_fd);
+    if (monitor->logger.fd >= 0)
+        close(monitor->logger.fd);
+    if (monitor->metrics_fd >= 0)
+        close(monitor->metrics_fd);
+}
+
+void monitor_adopt(struct monitor *monitor, struct vmm *vm)
+{
+    monitor->vm = vm;
+    eventfd_write(monitor->wake_fd, 1);
+}
+
+void monitor_stop(struct monitor *monitor)
+{
+    monitor->stopping = true;
+    eventfd_write(monitor->wake_fd, 1);
+}
+
+struct migration *monitor_set_migration(struct monitor *monitor, struct vmm_job *job, bool incoming)
+{
+    struct migration *migration = malloc(sizeof(*migration));
+
+    if (!migration) {
+        vmm_job_free(job);
+        return NULL;
+    }
+    *migration = (struct migration){.job = job, .incoming = incoming, .references = 2};
+
+    pthread_mutex_lock(&monitor->lock);
+    struct migration *previous = monitor->migration;
+    monitor->migration = migration;
+    pthread_mutex_unlock(&monitor->lock);
+
+    migration_release(previous);
+    return migration;
+}
+
+struct migration *monitor_get_migration(struct monitor *monitor)
+{
+    pthread_mutex_lock(&monitor->lock);
+    struct migration *migration = monitor->migration;
+    if (migration)
+        migration->references++;
+    pthread_mutex_unlock(&monitor->lock);
+    return migration;
+}
+
+void migration_release(struct migration *migration)
+{
+    if (migration && atomic_fetch_sub(&migration->references, 1) == 1) {
+        vmm_job_free(migration->job);
+        free(migration);
+    }
+}

@@ -1,0 +1,51 @@
+/* What a monitor process's main thread and its control requests share. */
+#pragma once
+
+#include "vmm/api/logger.h"
+
+#include <jansson.h>
+#include <pthread.h>
+
+/* A migration, kept for as long as the monitor or a request refers to it. */
+struct migration {
+    struct vmm_job *job;
+    bool incoming;
+    atomic_uint references;
+};
+
+struct monitor {
+    const char *id;
+    struct logger logger;
+    struct vmm_config host; /* the console, log and sandbox for a VM that a request starts */
+    int wake_fd;            /* an eventfd that makes the main thread look again */
+
+    /* NULL until there is a guest or a listener for one; then it never changes. */
+    _Atomic(struct vmm *) vm;
+    atomic_bool stopping; /* asked to end, with or without a VM */
+
+    pthread_mutex_t lock; /* guards the rest; never held across a call that can block */
+    struct migration *migration;
+    json_t *settings; /* Firecracker's configuration, in the form of its config file */
+    bool starting;    /* a request is booting or restoring the VM */
+
+    atomic_int metrics_fd;
+};
+
+int monitor_init(struct monitor *monitor, const char *id, struct vmm_error *err);
+
+/* Destroys the VM too. No request may be in progress. */
+void monitor_destroy(struct monitor *monitor);
+
+/* Publishes the VM, which the monitor then owns. */
+void monitor_adopt(struct monitor *monitor, struct vmm *vm);
+
+void monitor_stop(struct monitor *monitor);
+
+/* Makes `job` the latest migration, and returns a reference to it. NULL if memory ran out. */
+struct migration *monitor_set_migration(struct monitor *monitor, struct vmm_job *job,
+                                        bool incoming);
+
+/* A reference to the latest migration, or NULL. */
+struct migration *monitor_get_migration(struct monitor *monitor);
+
+void migration_release(struct migration *migration);

@@ -1,0 +1,257 @@
+/* The commands that hold a VM: run, receive and restore. */
+#include "vmm/api/sockets.h"
+#include "vmm/cli/foreground.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define CONSOLE_HELP                                                                               \
+    "The guest's serial port is on stdin and stdout. On a terminal, Ctrl-A x ends the VM."
+#define BALLOON_STATS_MS 5000
+
+struct run_options {
+    struct host_options host;
+    struct vmm_boot boot;
+    struct vmm_balloon balloon;
+    const char *append;
+    bool with_balloon;
+    char kernel[PATH_MAX], initrd[PATH_MAX];
+    char *cmdline;
+};
+
+static FLAG_PARSER(set_memory)
+{
+    uint64_t *bytes = field;
+
+    if (vmm_parse_size(text, MEBIBYTE, bytes, err))
+        return err->code;
+    if (!*bytes || *bytes % MEBIBYTE)
+        return fail(err, -EINVAL, "'%s' is not a whole number of MiB, at least 1", text);
+    return 0;
+}
+
+static FLAG_PARSER(set_cpus)
+{
+    if (flag_count(flag, text, field, err) || *(unsigned *)field > VMM_MAX_CPUS)
+        return fail(err, -EINVAL, "'%s' is not a number from 1 to %d", text, VMM_MAX_CPUS);
+    return 0;
+}
+
+#define RUN(member) offsetof(struct run_options, member)
+
+static const struct flag run_flags[] = {
+    {"kernel", "FILE", flag_text, RUN(boot.kernel), "bzImage, ELF or arm64 Image, gzipped or not",
+     0},
+    {"initrd", "FILE", flag_text, RUN(boot.initrd), "the initial RAM disk", 0},
+    {"cmdline", "TEXT", flag_text, RUN(boot.cmdline), "the kernel's whole command line", 0},
+    {"append", "TEXT", flag_text, RUN(append), "add this to the command line", 0},
+    {"builtin", "WORKLOAD", flag_text, RUN(boot.builtin),
+     "instead of a kernel: hello, idle, echo or memory", 0},
+    {"cpus", "N", set_cpus, RUN(boot.cpus), "vCPUs (default 1)", 0},
+    {"smt", NULL, flag_set, RUN(boot.smt), "show the vCPUs as pairs of threads", 0},
+    {"memory", "SIZE", set_memory, RUN(boot.memory_bytes),
+     "guest RAM (default 256M; a bare number is MiB)", 0},
+    {"balloon", NULL, flag_set, RUN(with_balloon), "add a balloon that reports free pages", 0},
+    {"rng", NULL, flag_set, RUN(boot.rng), "add an entropy device", 0},
+    {"agent", NULL, flag_set, RUN(boot.vsock), "add vsock for 'vmm exec' to your own kernel", 0},
+    {"vsock-cid", "N", flag_count, RUN(boot.vsock_cid), "the guest's vsock address (default 3)", 0},
+    {"paused", NULL, flag_set, RUN(boot.paused), "wait for 'vmm resume'", 0},
+    {0},
+};
+
+static int find_default_guest(struct run_options *options, struct vmm_error *err)
+{
+    const char *chosen = getenv("VMM_GUEST_DIR"), *data = getenv("XDG_DATA_HOME");
+    const char *home = getenv("HOME");
+    char folder[PATH_MAX - sizeof("/kernel")];
+
+    if (chosen && *chosen)
+        snprintf(folder, sizeof(folder), "%s", chosen);
+    else if (data && *data)
+        snprintf(folder, sizeof(folder), "%s/vmm", data);
+    else
+        snprintf(folder, sizeof(folder), "%s/.local/share/vmm", home ? home : "");
+    snprintf(options->kernel, sizeof(options->kernel), "%s/kernel", folder);
+    snprintf(options->initrd, sizeof(options->initrd), "%s/initrd", folder);
+
+    options->boot.kernel = options->kernel;
+    options->boot.vsock = true;
+    if (!options->boot.initrd)
+        options->boot.initrd = options->initrd;
+    if (access(options->kernel, F_OK) && errno == ENOENT)
+        return fail(err, -ENOENT,
+                    "there is no default guest in %s; run vmm-make-guest, or give --kernel FILE or "
+                    "--builtin hello",
+                    folder);
+    return 0;
+}
+
+/* Unless told otherwise, a user's own kernel takes its root from the first disk. */
+static int make_cmdline(struct run_options *options, bool own_kernel, struct vmm_error *err)
+{
+    const char *given = options->boot.cmdline, *append = options->append, *root = "";
+
+    if (!given && own_kernel && options->host.config.disk_count)
+        root = options->host.disks[0].read_only ? " root=/dev/vda ro" : " root=/dev/vda rw";
+    if (!*root && !append)
+        return 0;
+    if (asprintf(&options->cmdline, "%s%s%s%s", given ? given : vmm_default_cmdline(), root,
+                 append ? " " : "", append ? append : "") < 0)
+        return fail_errno(err, "cannot make the command line");
+    options->boot.cmdline = options->cmdline;
+    return 0;
+}
+
+static int run(int argc, char **argv)
+{
+    struct run_options options = {
+        .boot.size = sizeof(options.boot),
+        .balloon = {.size = sizeof(options.balloon),
+                    .stats_interval_ms = BALLOON_STATS_MS,
+                    .deflate_on_oom = true,
+                    .free_page_reporting = true},
+    };
+    char **command = parse_arguments(&run_command, argc, argv, &options).guest_command;
+    struct vmm_boot *boot = &options.boot;
+    bool own_kernel = boot->kernel;
+    struct vmm_error err;
+
+    host_options_finish(&run_command, &options.host);
+    if (boot->builtin && (boot->kernel || boot->initrd || boot->cmdline || options.append))
+        usage_error(&run_command, "--builtin goes without --kernel, --initrd, --cmdline or "
+                                  "--append; write its settings as WORKLOAD,key=value");
+    if (boot->builtin && command)
+        usage_error(&run_command, "a built-in workload cannot run a command; leave out --builtin");
+    if (options.with_balloon)
+        boot->balloon = &options.balloon;
+    boot->vsock = boot->vsock || command || boot->vsock_cid;
+
+    foreground_open(&options.host, command);
+    if ((!own_kernel && !boot->builtin && find_default_guest(&options, &err)) ||
+        make_cmdline(&options, own_kernel, &err) ||
+        vmm_boot(foreground_create_vm(&options.host), boot, &err))
+        foreground_fail(&err);
+    foreground_serve();
+}
+
+const struct command run_command = {
+    .name = "run",
+    .usage = "[OPTIONS] [-- COMMAND...]",
+    .summary = "Boot a VM",
+    .details = CONSOLE_HELP "\nWith no --kernel or --builtin it boots the guest that "
+                            "vmm-make-guest made.\nWith a COMMAND it runs that there, and exits "
+                            "with its status.",
+    .flags = run_flags,
+    .host_flags = host_flags,
+    .guest_command = true,
+    .run = run,
+};
+
+struct receive_options {
+    struct host_options host;
+    struct vmm_receive receive;
+};
+
+#define RECEIVE(member) offsetof(struct receive_options, member)
+
+static const struct flag receive_flags[] = {
+    {"key", "FILE", flag_text, RECEIVE(receive.key_file), "encrypt with a key from 'vmm keygen'",
+     0},
+    {"insecure", NULL, flag_set, RECEIVE(receive.insecure), "allow TCP without a key", 0},
+    {"faults", "per-vcpu|exit|single", flag_choice, RECEIVE(host.config.faults),
+     "who serves the guest's page faults", 0},
+    {"link-timeout", "DURATION", flag_duration, RECEIVE(receive.link_timeout_ms),
+     "silence after which the link counts as broken", 0},
+    {"same-paths", NULL, flag_set, RECEIVE(host.config.same_paths),
+     "open the disks, taps and vsock that the source names", 0},
+    {0},
+};
+
+static int receive(int argc, char **argv)
+{
+    struct receive_options options = {.receive.size = sizeof(options.receive)};
+    char address[PATH_MAX];
+    struct vmm_error err;
+    struct vmm_job *job;
+
+    options.receive.address = parse_arguments(&receive_command, argc, argv, &options).operands[0];
+    host_options_finish(&receive_command, &options.host);
+    check_address(&receive_command, options.receive.address, options.receive.key_file,
+                  options.receive.insecure);
+
+    struct monitor *monitor = foreground_open(&options.host, NULL);
+
+    if (vmm_receive(foreground_create_vm(&options.host), &options.receive, &job, &err) ||
+        vmm_job_get_address(job, address, sizeof(address), &err))
+        foreground_fail(&err);
+    migration_release(monitor_set_migration(monitor, job, true));
+    if (!strncmp(address, "unix:", strlen("unix:")))
+        sockets_own(address + strlen("unix:"));
+    make_printable(address);
+    fprintf(stderr, "listening on %s\n", address);
+    foreground_serve();
+}
+
+const struct command receive_command = {
+    .name = "receive",
+    .usage = "ADDRESS [OPTIONS]",
+    .summary = "Wait for a VM to migrate here, and run it",
+    .details = ADDRESS_HELP "\n" CONSOLE_HELP,
+    .flags = receive_flags,
+    .host_flags = host_flags,
+    .min_operands = 1,
+    .max_operands = 1,
+    .run = receive,
+};
+
+struct restore_options {
+    struct host_options host;
+    struct vmm_restore restore;
+};
+
+#define RESTORE(member) offsetof(struct restore_options, member)
+
+static const struct flag restore_flags[] = {
+    {"load", "lazy|map|eager", flag_choice, RESTORE(restore.load),
+     "on demand (default), shared with clones, or all first", 0},
+    {"faults", "per-vcpu|exit|single", flag_choice, RESTORE(host.config.faults),
+     "who serves the guest's page faults", 0},
+    {"no-prefetch", NULL, flag_set, RESTORE(restore.no_prefetch),
+     "neither use nor write the working-set record", 0},
+    {"memory-file", "FILE", flag_text, RESTORE(restore.memory_path),
+     "the memory of a snapshot that keeps it apart", 0},
+    {"uffd-socket", "PATH", flag_text, RESTORE(restore.uffd_socket),
+     "get memory from an outside page-fault handler", 0},
+    {"same-paths", NULL, flag_set, RESTORE(host.config.same_paths),
+     "open the disks, taps and vsock that the snapshot names", 0},
+    {"paused", NULL, flag_set, RESTORE(restore.paused), "wait for 'vmm resume'", 0},
+    {0},
+};
+
+static int restore(int argc, char **argv)
+{
+    struct restore_options options = {.restore.size = sizeof(options.restore)};
+    struct vmm_error err;
+
+    options.restore.path = parse_arguments(&restore_command, argc, argv, &options).operands[0];
+    host_options_finish(&restore_command, &options.host);
+    foreground_open(&options.host, NULL);
+    if (vmm_restore(foreground_create_vm(&options.host), &options.restore, &err))
+        foreground_fail(&err);
+    foreground_serve();
+}
+
+const struct command restore_command = {
+    .name = "restore",
+    .usage = "PATH [OPTIONS]",
+    .summary = "Start a VM from a snapshot",
+    .details = CONSOLE_HELP,
+    .flags = restore_flags,
+    .host_flags = host_flags,
+    .min_operands = 1,
+    .max_operands = 1,
+    .run = restore,
+};

@@ -1,0 +1,189 @@
+#include "vmm/cli/ending.h"
+
+#include "vmm/api/sockets.h"
+#include "vmm/api/support.h"
+#include "vmm/cli/terminal.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+#define GRACE_SECONDS 4
+
+static atomic_int requested, fatal, forbidden_call = -1;
+static int wake = -1, janitor = -1;
+
+static void clean_up(void)
+{
+    char byte;
+
+    terminal_restore();
+    sockets_remove_owned();
+    if (janitor >= 0 && !shutdown(janitor, SHUT_WR)) {
+        while (read(janitor, &byte, 1) < 0 && errno == EINTR)
+            continue;
+    }
+}
+
+static _Noreturn void die_by(int number)
+{
+    sigset_t set;
+
+    sigaction(number, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
+    sigemptyset(&set);
+    sigaddset(&set, number);
+    pthread_sigmask(SIG_UNBLOCK, &set, NULL);
+    raise(number);
+    _exit(128 + number);
+}
+
+static _Noreturn void report_violation(void)
+{
+    const char *name = vmm_syscall_name(forbidden_call);
+    char line[256] = "vmm: the sandbox stopped the system call ";
+
+    strncat(line, name ? name : "(unknown)", 64);
+    strncat(line, "; please report this, and use --no-sandbox meanwhile\n", 64);
+    write_fully(STDERR_FILENO, line, strlen(line));
+    _exit(EXIT_FAILURE);
+}
+
+/* Most threads are confined too tightly to clean up, so they have the main thread do it. */
+static void on_crash(int number)
+{
+    atomic_compare_exchange_strong(&fatal, &(int){0}, number);
+    if (gettid() == getpid()) {
+        clean_up();
+    } else {
+        tgkill(getpid(), getpid(), SIGABRT);
+        for (int i = 0; i < GRACE_SECONDS; i++)
+            sleep(1);
+    }
+    if (forbidden_call >= 0)
+        report_violation();
+    die_by(fatal);
+}
+
+static void on_violation(int number, siginfo_t *info, void *context)
+{
+    (void)context;
+    if (info->si_code > 0) /* from the kernel, not from kill() */
+        atomic_compare_exchange_strong(&forbidden_call, &(int){-1}, info->si_syscall);
+    on_crash(number);
+}
+
+static void on_request(int number)
+{
+    int saved = errno, first = 0;
+
+    if (!atomic_compare_exchange_strong(&requested, &first, number)) {
+        /* timeout(1) and a closing terminal signal twice; only a person or the timer insists. */
+        if (number == SIGALRM || number == SIGINT)
+            on_crash(first);
+        return;
+    }
+    setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_sec = GRACE_SECONDS}, NULL);
+    eventfd_write(wake, 1);
+    errno = saved;
+}
+
+static void on_continue(int number)
+{
+    int saved = errno;
+
+    (void)number;
+    eventfd_write(wake, 1);
+    errno = saved;
+}
+
+static void handle(int number, void (*handler)(int))
+{
+    sigaction(number, &(struct sigaction){.sa_handler = handler, .sa_flags = SA_ONSTACK}, NULL);
+}
+
+void ending_install(int wake_fd)
+{
+    static const int requests[] = {SIGINT,    SIGTERM, SIGUSR1, SIGUSR2, SIGALRM,
+                                   SIGVTALRM, SIGXCPU, SIGPWR,  SIGIO,   SIGSTKFLT};
+    static const int crashes[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT, SIGTRAP, SIGQUIT};
+    static const int ignored[] = {SIGPIPE, SIGXFSZ, SIGTTIN, SIGTTOU};
+    static char spare_stack[64 * 1024];
+    struct sigaction before;
+
+    wake = wake_fd;
+    sigaltstack(&(stack_t){.ss_sp = spare_stack, .ss_size = sizeof(spare_stack)}, NULL);
+    for (size_t i = 0; i < COUNT(requests); i++)
+        handle(requests[i], on_request);
+    for (int number = SIGRTMIN + 1; number <= SIGRTMAX; number++)
+        handle(number, on_request);
+    for (size_t i = 0; i < COUNT(ignored); i++)
+        handle(ignored[i], SIG_IGN);
+
+    /* What nohup, a profiler or a sanitizer has set up stays. */
+    for (size_t i = 0; i < COUNT(crashes); i++) {
+        if (!sigaction(crashes[i], NULL, &before) && !(before.sa_flags & SA_SIGINFO))
+            handle(crashes[i], on_crash);
+    }
+    if (!sigaction(SIGHUP, NULL, &before) && before.sa_handler == SIG_DFL)
+        handle(SIGHUP, on_request);
+    if (!sigaction(SIGPROF, NULL, &before) && before.sa_handler == SIG_DFL)
+        handle(SIGPROF, on_request);
+
+    sigaction(SIGCONT, &(struct sigaction){.sa_handler = on_continue, .sa_flags = SA_RESTART},
+              NULL);
+    sigaction(SIGSYS, &(struct sigaction){.sa_sigaction = on_violation, .sa_flags = SA_SIGINFO},
+              NULL);
+}
+
+int ending_signal(void)
+{
+    return requested;
+}
+
+static _Noreturn void run_janitor(int link, int listener)
+{
+    sigset_t all;
+    char byte;
+
+    sigfillset(&all);
+    sigprocmask(SIG_BLOCK, &all, NULL);
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        close(fd);
+    close(listener);
+    while (read(link, &byte, 1) > 0)
+        continue;
+    sockets_remove_owned();
+    _exit(EXIT_SUCCESS);
+}
+
+int ending_keep_privileges(int listener, struct vmm_error *err)
+{
+    int ends[2];
+
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
+        return fail_errno(err, "cannot make a socket pair");
+
+    pid_t child = fork();
+
+    if (child == 0) {
+        close(ends[0]);
+        run_janitor(ends[1], listener);
+    }
+    close(ends[1]);
+    janitor = ends[0];
+    return child < 0 ? fail_errno(err, "cannot fork") : 0;
+}
+
+void ending_exit(int status)
+{
+    clean_up();
+    if (requested)
+        die_by(requested);
+    exit(status);
+}

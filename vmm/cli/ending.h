@@ -1,0 +1,22 @@
+/* However a monitor ends, SIGKILL aside, its terminal and sockets are put back first. */
+#pragma once
+
+#include <libvmm.h>
+
+/*
+ * Handles crashes, sandbox violations and requests to end. A request wakes the eventfd; if the
+ * process is still there some seconds later, or is asked again, it ends from the handler.
+ */
+void ending_install(int wake_fd);
+
+/* The signal that asked the process to end, or 0. */
+int ending_signal(void);
+
+/*
+ * Leaves a small process behind with today's privileges, to remove the sockets made so far once
+ * this one no longer may. It lets go of `listener`. Call it before there are threads.
+ */
+int ending_keep_privileges(int listener, struct vmm_error *err);
+
+/* Cleans up, then exits with `status`, or by the signal that asked for the end. */
+_Noreturn void ending_exit(int status);

@@ -1,0 +1,238 @@
+#include "vmm/cli/foreground.h"
+
+#include "vmm/api/sockets.h"
+#include "vmm/cli/ending.h"
+#include "vmm/cli/terminal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <grp.h>
+#include <poll.h>
+#include <pwd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+/* No signal tells a running job that it has been brought to the foreground. */
+#define BACKGROUND_CHECK_MS 500
+#define PARTING_SECONDS     2
+
+static struct {
+    struct monitor monitor;
+    struct vmm_console console;
+    char default_name[32];
+    int listener;
+    char **command;
+    pthread_t command_thread;
+    int command_status;
+} self = {.listener = -1, .command_status = EXIT_UNFINISHED};
+
+void foreground_fail(const struct vmm_error *err)
+{
+    terminal_restore();
+    if (!ending_signal())
+        report_error(err);
+    monitor_destroy(&self.monitor);
+    ending_exit(self.command ? EXIT_UNFINISHED : EXIT_FAILURE);
+}
+
+static int open_control_socket(const struct host_options *host, struct vmm_error *err)
+{
+    char path[PATH_MAX];
+
+    if (host->socket_path)
+        self.listener = sockets_listen(host->socket_path, err);
+    else if (!sockets_path_of(self.monitor.id, true, path, err))
+        self.listener = sockets_listen(path, err);
+    if (self.listener >= 0)
+        return 0;
+    if (host->socket_path || host->name)
+        return err->code;
+
+    fail(err, 0, "this VM has no control socket: %s", err->message);
+    logger_write(&self.monitor.logger, VMM_LOG_WARNING, err->message);
+    return 0;
+}
+
+static int open_console(const struct host_options *host, struct vmm_error *err)
+{
+    struct vmm_console *console = &self.console;
+
+    *console = (struct vmm_console){.input_fd = -1, .output_fd = -1};
+    if (host->console_path) {
+        console->output_fd =
+            open(host->console_path, O_WRONLY | O_CREAT | O_APPEND | O_NOCTTY | O_CLOEXEC, 0644);
+        if (console->output_fd < 0)
+            return fail_errno(err, "cannot open the console file %s", host->console_path);
+    } else if (!self.command) {
+        console->output_fd = STDOUT_FILENO;
+        console->input_fd = terminal_open(err);
+        if (console->input_fd < 0)
+            return err->code;
+    } else if (host->verbose) {
+        console->output_fd = STDERR_FILENO;
+    }
+    return 0;
+}
+
+struct monitor *foreground_open(struct host_options *host, char **guest_command)
+{
+    struct monitor *monitor = &self.monitor;
+    struct vmm_error err;
+
+    self.command = guest_command;
+    snprintf(self.default_name, sizeof(self.default_name), "vm-%d", getpid());
+    if (monitor_init(monitor, host->name ? host->name : self.default_name, &err))
+        foreground_fail(&err);
+    if (host->verbose)
+        monitor->logger.level = VMM_LOG_DEBUG;
+
+    ending_install(monitor->wake_fd);
+    if ((!host->no_api && open_control_socket(host, &err)) ||
+        (host->user && self.listener >= 0 && ending_keep_privileges(self.listener, &err)) ||
+        open_console(host, &err))
+        foreground_fail(&err);
+
+    host->config.log = logger_write;
+    host->config.log_opaque = &monitor->logger;
+    host->config.console = &self.console;
+    monitor->host = host->config;
+    return monitor;
+}
+
+/* A number needs no entry in the user database, and is then the group too. */
+static int become_user(const char *name, struct vmm_error *err)
+{
+    const struct passwd *user = getpwnam(name);
+    unsigned number = 0;
+
+    if (!user && flag_number(NULL, name, &number, err))
+        return fail(err, -ENOENT, "there is no user '%s'; give --user a name or a number", name);
+    if (!user)
+        user = getpwuid(number);
+
+    uid_t uid = user ? user->pw_uid : number;
+    gid_t gid = user ? user->pw_gid : number;
+
+    if (uid == getuid() && uid == geteuid())
+        return 0;
+    if ((user ? initgroups(user->pw_name, gid) : setgroups(0, NULL)) || setresgid(gid, gid, gid) ||
+        setresuid(uid, uid, uid))
+        return fail_errno(err, "cannot become user %s (--user needs root)", name);
+    return 0;
+}
+
+struct vmm *foreground_create_vm(const struct host_options *host)
+{
+    struct vmm_error err;
+    struct vmm *vm;
+
+    if (vmm_create(&host->config, &vm, &err))
+        foreground_fail(&err);
+    monitor_adopt(&self.monitor, vm);
+    if (host->user && become_user(host->user, &err))
+        foreground_fail(&err);
+    return vm;
+}
+
+static void *run_guest_command(void *unused)
+{
+    self.command_status = exec_and_power_off(self.monitor.vm, self.command);
+    return unused;
+}
+
+static bool has_guest(enum vmm_state state)
+{
+    return state != VMM_STATE_EMPTY && state != VMM_STATE_INCOMING;
+}
+
+static void main_loop(void)
+{
+    struct monitor *monitor = &self.monitor;
+    bool had_guest = false;
+
+    while (!ending_signal() && !monitor->stopping) {
+        struct vmm *vm = monitor->vm;
+
+        if (vm)
+            vmm_take_events(vm);
+
+        enum vmm_state state = vm ? vmm_get_state(vm) : VMM_STATE_EMPTY;
+
+        if (state == VMM_STATE_EXITED)
+            return;
+        if (has_guest(state) && !had_guest && monitor->host.vsock_path)
+            sockets_own(monitor->host.vsock_path);
+        had_guest = has_guest(state);
+
+        /* Until there is a guest, Ctrl-C is for the monitor. */
+        bool typing = had_guest && terminal_take();
+        bool background = had_guest && !typing && terminal_is_open();
+        struct pollfd fds[] = {
+            {.fd = monitor->wake_fd, .events = POLLIN},
+            {.fd = typing ? STDIN_FILENO : -1, .events = POLLIN},
+            {.fd = -1, .events = POLLIN},
+            {.fd = vm ? vmm_event_fd(vm) : -1, .events = POLLIN},
+        };
+
+        if (poll(fds, COUNT(fds), background ? BACKGROUND_CHECK_MS : -1) < 0)
+            continue;
+        if (fds[0].revents)
+            eventfd_read(monitor->wake_fd, &(eventfd_t){0});
+        if (fds[1].revents && !terminal_relay())
+            return;
+    }
+}
+
+/* False if the command's thread is stuck, say on an output that no one reads. */
+static bool join_guest_command(enum vmm_exit reason)
+{
+    struct timespec deadline;
+
+    if (reason != VMM_EXIT_STOPPED)
+        return !pthread_join(self.command_thread, NULL);
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += PARTING_SECONDS;
+    return !pthread_timedjoin_np(self.command_thread, NULL, &deadline);
+}
+
+void foreground_serve(void)
+{
+    struct monitor *monitor = &self.monitor;
+    enum vmm_exit reason = VMM_EXIT_STOPPED;
+    int status = EXIT_SUCCESS;
+    struct vmm_error err;
+
+    /* Every later thread inherits the filter. */
+    if (monitor->host.sandbox && vmm_confine_thread(&err))
+        foreground_fail(&err);
+    if (self.command) {
+        errno = pthread_create(&self.command_thread, NULL, run_guest_command, NULL);
+        if (errno && fail_errno(&err, "cannot start a thread"))
+            foreground_fail(&err);
+    }
+
+    main_loop();
+    terminal_restore();
+
+    struct vmm *vm = monitor->vm;
+
+    if (vm) {
+        vmm_stop(vm);
+        if (vmm_wait(vm, -1, &reason, &err))
+            status = report_error(&err);
+    }
+
+    bool alone = true;
+
+    if (self.command) {
+        bool joined = join_guest_command(reason);
+
+        status = joined ? self.command_status : EXIT_UNFINISHED;
+        alone = alone && joined;
+    }
+    if (alone)
+        monitor_destroy(monitor);
+    ending_exit(status);
+}

@@ -1,0 +1,20 @@
+/* The life of a process that holds a VM: set-up, the main loop and the way out. */
+#pragma once
+
+#include "vmm/api/monitor.h"
+#include "vmm/cli/host.h"
+
+/*
+ * Sets up signals, the control socket and the console, and returns the process's one monitor.
+ * `guest_command`, if not NULL, is run once the guest is up, and has the standard streams instead
+ * of the console. Like the other calls here, it ends the process when it fails.
+ */
+struct monitor *foreground_open(struct host_options *host, char **guest_command);
+
+/* Gives the monitor an empty VM, then drops privileges if asked to. */
+struct vmm *foreground_create_vm(const struct host_options *host);
+
+/* Serves the console and the control socket until the VM or a signal ends the process. */
+_Noreturn void foreground_serve(void);
+
+_Noreturn void foreground_fail(const struct vmm_error *err);
