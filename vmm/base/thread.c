@@ -59,6 +59,9 @@ int thread_start(struct thread *thread, const struct spawner *spawner, enum thre
     sigfillset(&blocked);
     sigdelset(&blocked, SIGSYS);
     sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGILL);
+    sigdelset(&blocked, SIGFPE);
+    sigdelset(&blocked, SIGTRAP);
 
     sem_init(&launch.confined, 0, 0);
     pthread_attr_init(&attributes);

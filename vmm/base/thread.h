@@ -1,7 +1,7 @@
 /*
  * The library's threads. Each has a role, which decides what the sandbox lets it do, and starts
- * with every signal blocked. Filters are inherited and only tighten, so only the embedder's threads
- * and THREAD_CONTROL may start threads, open paths or connect over the network.
+ * with all but crash signals blocked. Filters are inherited and only tighten, so only the
+ * embedder's threads and THREAD_CONTROL may start threads, open paths or connect over the network.
  */
 #pragma once
 

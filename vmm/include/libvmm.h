@@ -13,7 +13,7 @@
  * must be the only call in progress on its VM. Callbacks run on the library's threads, possibly
  * several at once, and must not call back into the library.
  *
- * Signals. The library installs no handler. Its threads block every signal, and its vCPU threads
+ * Signals. The library installs no handler. Its threads block all but crashes, and its vCPU threads
  * accept SIGRTMIN and SIGBUS only while they run the guest. A SIGBUS that is not about guest memory
  * is passed on to the program.
  */
