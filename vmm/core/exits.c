@@ -7,11 +7,7 @@
 
 #include "vmm/core/arch.h"
 
-/* From Linux 6.8. */
-#ifndef KVM_EXIT_MEMORY_FAULT
-#define KVM_EXIT_MEMORY_FAULT 39
-#endif
-
+/* What kvm_run holds for KVM_EXIT_MEMORY_FAULT. */
 struct memory_fault_exit {
     uint64_t flags, gpa, size;
 };

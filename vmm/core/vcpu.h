@@ -10,6 +10,11 @@
 
 #define VCPU_KICK_SIGNAL SIGRTMIN
 
+/* From Linux 6.8. */
+#ifndef KVM_EXIT_MEMORY_FAULT
+#define KVM_EXIT_MEMORY_FAULT 39
+#endif
+
 enum exit_kind {
     EXIT_IO,
     EXIT_MMIO,
