@@ -577,8 +577,10 @@ struct vmm_stress {
     bool overlap, random, no_prefetch, aging;
     const unsigned *pin_cpus;
     size_t pin_count;
-    uint64_t stride_bytes; /* touch one page in every this many bytes; default all */
-    uint64_t duration_ms;  /* of each half of an aging run */
+    uint64_t stride_bytes;    /* touch one page in every this many bytes; default all */
+    uint64_t duration_ms;     /* of each half of an aging run; default 2 s */
+    uint64_t aging_period_ms; /* default: one pass follows another */
+    bool kernel_aging;        /* as in struct vmm_config */
 };
 
 struct vmm_stress_result {
@@ -588,9 +590,9 @@ struct vmm_stress_result {
     uint64_t installed_pages, faults, bad_pages;
     uint64_t elapsed_ns, fault_p50_ns, fault_p99_ns;
     uint64_t context_switches, system_calls;
-    uint64_t handovers; /* faults served by another thread than the vCPU's */
-    uint64_t aging_passes, aging_pass_ns;
-    uint64_t stall_p50_ns, stall_p99_ns; /* of one touch, as the guest sees it */
+    uint64_t handovers;                   /* faults served by another thread than the vCPU's */
+    uint64_t aging_passes, aging_pass_ns; /* the time is the mean */
+    uint64_t stall_p50_ns, stall_p99_ns;  /* of one touch, as the guest sees it */
     uint64_t page_bytes;
     uint64_t baseline_pages_per_sec; /* of an aging run, before aging began */
 };
