@@ -17,7 +17,7 @@
 struct stress_options {
     struct vmm_stress stress;
     struct cpu_list pins;
-    int mode, backing, faults, pattern, prefetch; /* positions among the flags' choices */
+    int mode, backing, faults, pattern, prefetch, method; /* positions among the flags' choices */
     unsigned delay_us;
     bool single, sweep, json;
     const char *plot;
@@ -65,20 +65,30 @@ static const struct flag flags[] = {
     {"prefetch", "off|auto", flag_choice, AT(prefetch), "fetch more than the faulting page", 0},
     {"sweep", NULL, flag_set, AT(sweep), "run every arrangement, with 1 up to -v vCPUs", 0},
     {"aging", NULL, flag_set, AT(stress.aging), "measure the guest while its memory is aged", 0},
+    {"method", "pages|kernel", flag_choice, AT(method), "how to age (default: each that works)", 0},
+    {"duration", "DURATION", flag_duration, AT(stress.duration_ms),
+     "of each half of an aging run (default 2s)", 0},
+    {"period", "DURATION", flag_duration, AT(stress.aging_period_ms),
+     "between aging passes (default 1ms)", 0},
     {"json", NULL, flag_set, AT(json), "print one JSON object", 0},
     {"plot", "FILE.svg", flag_text, AT(plot), "also draw the rates", 0},
     {0},
 };
 
-static void prepare_sweep(struct stress_options *options)
+static bool is_table(const struct stress_options *options)
+{
+    return options->sweep || options->stress.aging;
+}
+
+static void prepare_table(struct stress_options *options)
 {
     struct vmm_stress *stress = &options->stress;
     long host_cpus = sysconf(_SC_NPROCESSORS_ONLN);
 
-    if (options->single || options->faults != NOT_GIVEN || stress->queues || stress->readers ||
-        stress->aging)
-        usage_error(&stress_command, "--sweep chooses the arrangements itself; leave out -a, -r, "
-                                     "--faults, --queues and --aging");
+    if (options->single || options->faults != NOT_GIVEN || stress->queues || stress->readers)
+        usage_error(&stress_command,
+                    "%s takes no arrangement; leave out -a, -r, --faults and --queues",
+                    stress->aging ? "--aging" : "--sweep");
     if (!stress->vcpus)
         stress->vcpus = host_cpus < VMM_MAX_CPUS ? (unsigned)host_cpus : VMM_MAX_CPUS;
     if (!stress->bytes_per_vcpu)
@@ -96,8 +106,10 @@ static void prepare(struct stress_options *options)
         stress->faults = (enum vmm_faults)options->faults;
     else if (options->single || (stress->overlap && !stress->queues))
         stress->faults = VMM_FAULTS_SINGLE;
-    if (options->sweep)
-        prepare_sweep(options);
+    if (is_table(options))
+        prepare_table(options);
+    if (options->method != NOT_GIVEN && !stress->aging)
+        usage_error(&stress_command, "--method needs --aging");
 
     stress->mode = options->mode == VMM_STRESS_MINOR ? VMM_STRESS_MINOR : VMM_STRESS_MISSING;
     stress->backing = options->backing < VMM_STRESS_HUGETLB
@@ -137,7 +149,13 @@ static int measure(const struct vmm_stress *stress, enum arrangement arrangement
 {
     struct stress_run *run = &results->runs[results->count];
 
-    *run = (struct stress_run){arrangement, !stress->no_prefetch, {.size = sizeof(run->result)}};
+    *run = (struct stress_run){
+        .arrangement = arrangement,
+        .prefetch = !stress->no_prefetch,
+        .aging = stress->aging,
+        .method = stress->kernel_aging ? METHOD_KERNEL : METHOD_PAGES,
+        .result.size = sizeof(run->result),
+    };
     if (vmm_stress(stress, &run->result, err))
         return err->code;
     results->count++;
@@ -159,7 +177,7 @@ static int sweep_one(const struct stress_options *options, enum arrangement arra
         if (measure(&stress, arrangement, results, err))
             return err->code;
         if (!options->json && results->count == 1)
-            stress_print_heading();
+            stress_print_heading(results->runs);
         if (!options->json)
             stress_print_row(&results->runs[results->count - 1]);
         if (n == most)
@@ -181,18 +199,42 @@ static int sweep(const struct stress_options *options, struct results *results,
     return 0;
 }
 
-static void print_json(const struct results *results, bool as_list)
+static int sweep_aging(struct stress_options *options, struct results *results,
+                       struct vmm_error *err)
 {
-    json_t *runs = json_array();
+    for (int method = 0; method < METHODS; method++) {
+        if (options->method != NOT_GIVEN && options->method != method)
+            continue;
+        options->stress.kernel_aging = method == METHOD_KERNEL;
 
-    for (size_t i = 0; i < results->count; i++)
-        json_array_append_new(runs, stress_to_json(&results->runs[i]));
+        int result = sweep_one(options, ARRANGEMENT_PER_VCPU, results, err);
+        bool unavailable = result == -ENOTSUP || result == -EACCES || result == -EPERM;
+        bool last_hope = options->method != NOT_GIVEN || (method == METHODS - 1 && !results->count);
 
-    json_t *all = json_pack("{so}", "runs", runs);
+        if (result && (!unavailable || last_hope))
+            return result;
+        if (result)
+            fprintf(stderr, "vmm: leaving out aging %s: %s\n",
+                    method == METHOD_KERNEL ? "by the kernel" : "page by page", err->message);
+    }
+    return 0;
+}
 
-    json_dumpf(as_list ? all : json_array_get(runs, 0), stdout, JSON_REAL_PRECISION(JSON_DIGITS));
+/* A table's object is its last run, with all the runs added. */
+static void print_json(const struct results *results, bool table)
+{
+    json_t *object = stress_to_json(&results->runs[results->count - 1]);
+
+    if (table) {
+        json_t *runs = json_array();
+
+        for (size_t i = 0; i < results->count; i++)
+            json_array_append_new(runs, stress_to_json(&results->runs[i]));
+        json_object_set_new(object, "runs", runs);
+    }
+    json_dumpf(object, stdout, JSON_REAL_PRECISION(JSON_DIGITS));
     putchar('\n');
-    json_decref(all);
+    json_decref(object);
 }
 
 /* Before the runs, which may take minutes, and without touching an earlier plot. */
@@ -242,6 +284,7 @@ static int run(int argc, char **argv)
         .mode = NOT_GIVEN,
         .faults = NOT_GIVEN,
         .prefetch = NOT_GIVEN,
+        .method = NOT_GIVEN,
     };
     struct results results = {0};
     struct vmm_error err;
@@ -252,17 +295,21 @@ static int run(int argc, char **argv)
     if (options.plot && check_plot_path(options.plot, &err))
         return report_error(&err);
 
-    int result = options.sweep
-                     ? sweep(&options, &results, &err)
-                     : measure(&options.stress, arrangement_of(&options.stress), &results, &err);
+    int result;
 
+    if (options.stress.aging)
+        result = sweep_aging(&options, &results, &err);
+    else if (options.sweep)
+        result = sweep(&options, &results, &err);
+    else
+        result = measure(&options.stress, arrangement_of(&options.stress), &results, &err);
     if (result == -EINVAL)
         usage_error(&stress_command, "%s", err.message);
     if (result)
         return report_error(&err);
     if (options.json)
-        print_json(&results, options.sweep);
-    else if (!options.sweep)
+        print_json(&results, is_table(&options));
+    else if (!is_table(&options))
         stress_print_summary(&results.runs[0]);
     if ((options.plot && write_plot(options.plot, &results, &err)) || check_pages(&results, &err))
         return report_error(&err);

@@ -5,6 +5,7 @@
 #include "vmm/cli/plot.h"
 
 static const char *const names[ARRANGEMENTS] = {"single", "readers", "per-vcpu", "exit", "queues"};
+static const char *const methods[METHODS] = {"pages", "kernel"};
 
 static double ratio(uint64_t part, uint64_t whole)
 {
@@ -26,6 +27,16 @@ static double rate(const struct vmm_stress_result *result)
     return ratio(result->pages, result->elapsed_ns) * 1e9;
 }
 
+static double percent_of_baseline(const struct vmm_stress_result *result)
+{
+    return rate(result) * ratio(100, result->baseline_pages_per_sec);
+}
+
+static double pass_ms(const struct vmm_stress_result *result)
+{
+    return ratio(result->aging_pass_ns, 1000000);
+}
+
 void stress_print_summary(const struct stress_run *run)
 {
     const struct vmm_stress_result *r = &run->result;
@@ -45,8 +56,14 @@ void stress_print_summary(const struct stress_run *run)
            microseconds(r->stall_p50_ns), microseconds(r->stall_p99_ns));
 }
 
-void stress_print_heading(void)
+void stress_print_heading(const struct stress_run *first)
 {
+    if (first->aging) {
+        printf("%-6s %5s %29s %16s %17s\n", "", "", "touches/s", "aging passes", "touch, us");
+        printf("%-6s %5s %11s %11s %5s %6s %9s %8s %8s\n", "method", "vCPUs", "alone", "aged", "%",
+               "count", "ms each", "p50", "p99");
+        return;
+    }
     printf("%-11s %5s %6s %20s %15s %17s %17s\n", "", "", "", "pages/s", "fault, us", "touch, us",
            "per fault");
     printf("%-11s %5s %6s %10s %9s %7s %7s %8s %8s %8s %8s\n", "arrangement", "vCPUs", "queues",
@@ -57,12 +74,28 @@ void stress_print_row(const struct stress_run *run)
 {
     const struct vmm_stress_result *r = &run->result;
 
-    printf("%-11s %5u %6u %10.0f %9.0f %7.1f %7.1f %8.1f %8.1f %8.2f %8.2f\n",
-           names[run->arrangement], r->vcpus, r->queues, rate(r) / r->vcpus, rate(r),
-           microseconds(r->fault_p50_ns), microseconds(r->fault_p99_ns),
-           microseconds(r->stall_p50_ns), microseconds(r->stall_p99_ns),
-           ratio(r->context_switches, r->faults), ratio(r->system_calls, r->faults));
+    if (run->aging)
+        printf("%-6s %5u %11" PRIu64 " %11.0f %5.1f %6" PRIu64 " %9.3f %8.2f %8.2f\n",
+               methods[run->method], r->vcpus, r->baseline_pages_per_sec, rate(r),
+               percent_of_baseline(r), r->aging_passes, pass_ms(r), microseconds(r->stall_p50_ns),
+               microseconds(r->stall_p99_ns));
+    else
+        printf("%-11s %5u %6u %10.0f %9.0f %7.1f %7.1f %8.1f %8.1f %8.2f %8.2f\n",
+               names[run->arrangement], r->vcpus, r->queues, rate(r) / r->vcpus, rate(r),
+               microseconds(r->fault_p50_ns), microseconds(r->fault_p99_ns),
+               microseconds(r->stall_p50_ns), microseconds(r->stall_p99_ns),
+               ratio(r->context_switches, r->faults), ratio(r->system_calls, r->faults));
     fflush(stdout);
+}
+
+static json_t *aging_to_json(const struct stress_run *run)
+{
+    const struct vmm_stress_result *r = &run->result;
+
+    return json_pack("{ss sI sf sI sf}", "method", methods[run->method], "baseline_pages_per_sec",
+                     (json_int_t)r->baseline_pages_per_sec, "percent_of_baseline",
+                     percent_of_baseline(r), "aging_passes", (json_int_t)r->aging_passes,
+                     "aging_pass_ms", pass_ms(r));
 }
 
 json_t *stress_to_json(const struct stress_run *run)
@@ -97,10 +130,34 @@ json_t *stress_to_json(const struct stress_run *run)
 
     for (size_t i = 0; i < sizeof(members) / sizeof(members[0]); i++)
         json_object_set_new(object, members[i].key, members[i].value);
+    if (run->aging)
+        json_object_update_new(object, aging_to_json(run));
     return object;
 }
 
-void stress_plot(const struct stress_run *runs, size_t count, FILE *file)
+static void plot_aging(const struct stress_run *runs, size_t count, FILE *file)
+{
+    static const struct plot_panel panels[] = {
+        {"Guest's rate, % of that without aging", "vCPUs"},
+        {"Microseconds for an aging pass", "vCPUs"},
+    };
+    static const char *const legend[METHODS] = {"page by page", "the kernel's MGLRU"};
+    struct plot_point points[2 * STRESS_MAX_RUNS];
+    size_t used = 0;
+
+    for (const struct stress_run *run = runs; run < runs + count; run++) {
+        const struct vmm_stress_result *r = &run->result;
+
+        points[used++] = (struct plot_point){0, run->method, r->vcpus, percent_of_baseline(r)};
+        points[used++] =
+            (struct plot_point){1, run->method, r->vcpus, microseconds(r->aging_pass_ns)};
+    }
+    plot_write(&(struct plot){"A guest while its memory is aged", panels, 2, legend, METHODS,
+                              points, used},
+               file);
+}
+
+static void plot_paging(const struct stress_run *runs, size_t count, FILE *file)
 {
     enum {
         TOTAL,
@@ -134,4 +191,12 @@ void stress_plot(const struct stress_run *runs, size_t count, FILE *file)
                                              : "Demand paging, prefetch off",
                               panels, PANELS, legend, ARRANGEMENTS, points, used},
                file);
+}
+
+void stress_plot(const struct stress_run *runs, size_t count, FILE *file)
+{
+    if (runs->aging)
+        plot_aging(runs, count, file);
+    else
+        plot_paging(runs, count, file);
 }

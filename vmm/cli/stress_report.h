@@ -15,17 +15,24 @@ enum arrangement {
     ARRANGEMENTS,
 };
 
+enum aging_method {
+    METHOD_PAGES,
+    METHOD_KERNEL,
+    METHODS,
+};
+
 /* Five arrangements, doubling from 1 to VMM_MAX_CPUS. */
 #define STRESS_MAX_RUNS (ARRANGEMENTS * 9)
 
 struct stress_run {
     enum arrangement arrangement;
-    bool prefetch;
+    bool prefetch, aging;
+    enum aging_method method;
     struct vmm_stress_result result;
 };
 
 void stress_print_summary(const struct stress_run *run);
-void stress_print_heading(void);
+void stress_print_heading(const struct stress_run *first);
 void stress_print_row(const struct stress_run *run);
 json_t *stress_to_json(const struct stress_run *run);
 void stress_plot(const struct stress_run *runs, size_t count, FILE *file);

@@ -10,6 +10,8 @@
 #define DEFAULT_BYTES_PER_VCPU GIB
 #define MAX_HANDLER_THREADS    1024
 #define MAX_DELAY_US           1000000
+#define DEFAULT_DURATION_MS    2000
+#define MAX_DURATION_MS        3600000
 
 /* 0 if it is unknown. */
 static uint64_t available_bytes(void)
@@ -67,6 +69,28 @@ static int check_arrangement(const struct vmm_stress *options, struct vmm_error 
     return 0;
 }
 
+static int check_aging(struct vmm_stress *options, struct vmm_error *err)
+{
+    if (!options->aging) {
+        if (options->duration_ms || options->aging_period_ms || options->kernel_aging)
+            return error_set(err, EINVAL, "a duration, a period and a method need --aging");
+        return 0;
+    }
+    if (options->delay_us || options->mode == VMM_STRESS_MINOR ||
+        options->faults == VMM_FAULTS_EXIT)
+        return error_set(err, EINVAL,
+                         "--aging runs over resident memory; leave out -d, -u and --faults");
+    if (options->backing == VMM_STRESS_HUGETLB)
+        return error_set(err, EINVAL, "hugetlb pages cannot be aged; choose another backing (-s)");
+    if (options->duration_ms > MAX_DURATION_MS || options->aging_period_ms > MAX_DURATION_MS)
+        return error_set(err, EINVAL, "--duration and --period can be an hour at most");
+    if (!options->duration_ms)
+        options->duration_ms = DEFAULT_DURATION_MS;
+    if (!options->aging_period_ms)
+        options->aging_period_ms = 1;
+    return 0;
+}
+
 int stress_check(struct vmm_stress *options, struct vmm_error *err)
 {
     if ((unsigned)options->backing > VMM_STRESS_HUGETLB ||
@@ -84,6 +108,8 @@ int stress_check(struct vmm_stress *options, struct vmm_error *err)
     if (!options->readers)
         options->readers = 1;
 
-    int result = check_arrangement(options, err);
+    int result = check_aging(options, err);
+    if (!result)
+        result = check_arrangement(options, err);
     return result ? result : check_size(options, err);
 }

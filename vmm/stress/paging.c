@@ -5,8 +5,6 @@
  */
 #include "vmm/stress/stress.h"
 
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <time.h>
@@ -14,19 +12,13 @@
 #include "guest/workload/pattern.h"
 #include "vmm/base/bitmap.h"
 #include "vmm/base/util.h"
-#include "vmm/core/arch.h"
-#include "vmm/stress/console.h"
-
-/* Enough for the guest's own code, tables and stacks with any number of vCPUs. */
-#define GUEST_OWN_BYTES (16 * MIB)
+#include "vmm/core/vcpu.h"
+#include "vmm/stress/guest.h"
 
 struct run {
-    const struct vmm_stress *options;
-    struct guest_console console;
-    struct machine *machine;
+    struct stress_guest guest;
     struct page_source source;
     _Atomic uint64_t delay_us;
-    uint64_t start_offset; /* of the measured range in the pager's */
     struct histogram latency_ns;
 };
 
@@ -36,20 +28,13 @@ struct counters {
     uint64_t fault_exits;
 };
 
-static uint64_t gpa_of(const struct memory_region *regions, uint64_t offset)
-{
-    while (offset - regions->offset >= regions->size_bytes)
-        regions++;
-    return regions->gpa + (offset - regions->offset);
-}
-
 static void write_pages(const struct guest_memory *memory, uint8_t *data, uint64_t first,
                         uint64_t count)
 {
     size_t page_bytes = memory->layout.page_bytes;
 
     for (uint64_t i = 0; i < count; i++) {
-        uint64_t gpa = gpa_of(memory->regions, (first + i) * page_bytes);
+        uint64_t gpa = stress_gpa_of(memory->regions, (first + i) * page_bytes);
         pattern_fill((uint64_t *)(data + i * page_bytes), 0, page_bytes / sizeof(uint64_t),
                      pattern_key(0, gpa, 0));
     }
@@ -67,85 +52,22 @@ static int fetch_pattern(struct page_source *source, struct page_fetch *fetch,
         clock_nanosleep(CLOCK_MONOTONIC, 0, &delay, NULL);
     }
     if (!source->prefilled)
-        write_pages(run->machine->memory, fetch->data, fetch->first, fetch->count);
+        write_pages(run->guest.machine->memory, fetch->data, fetch->first, fetch->count);
     return 0;
-}
-
-static int create_machine(struct run *run, struct vmm_error *err)
-{
-    static const enum pager_backing backings[] = {
-        [VMM_STRESS_ANON] = PAGER_ANON,
-        [VMM_STRESS_ANON_THP] = PAGER_ANON_THP,
-        [VMM_STRESS_SHMEM] = PAGER_MEMFD,
-        [VMM_STRESS_HUGETLB] = PAGER_HUGETLB,
-    };
-    const struct vmm_stress *options = run->options;
-    struct vmm_config config = {
-        .size = sizeof(config),
-        .console = &run->console.device,
-        .faults = options->faults,
-        .pin_cpus = options->pin_cpus,
-        .pin_count = options->pin_count,
-    };
-    int result = machine_create(&config, &run->machine, err);
-
-    if (result)
-        return result;
-    struct pager_config *paging = &run->machine->paging;
-    paging->backing = backings[options->backing];
-    paging->queues = options->queues;
-    paging->readers = options->readers;
-    paging->no_prefetch = options->no_prefetch;
-    paging->pin_cpus = run->machine->config.pin_cpus;
-    paging->pin_count = run->machine->config.pin_count;
-    return 0;
-}
-
-static int boot_guest(struct run *run, struct vmm_error *err)
-{
-    const struct vmm_stress *options = run->options;
-    uint64_t page_bytes = host_page_bytes();
-    uint64_t huge_bytes = page_bytes * (page_bytes / sizeof(uint64_t));
-    uint64_t span_bytes = stress_span_bytes(options);
-    struct memory_region regions[MEMORY_MAX_REGIONS];
-    char workload[256];
-
-    /* Above 8 GiB, the guest's page tables may take another 4 KiB for each. */
-    run->start_offset = align_up(GUEST_OWN_BYTES + span_bytes / (8 * GIB) * 32 * KIB, huge_bytes);
-    struct vmm_boot boot = {
-        .size = sizeof(boot),
-        .builtin = workload,
-        .cpus = options->vcpus,
-        .memory_bytes = run->start_offset + align_up(span_bytes, huge_bytes),
-    };
-    arch_memory_layout(boot.memory_bytes, regions);
-    (void)snprintf(workload, sizeof(workload),
-                   "memory,fill=0,wait=1,touch=line,base=%" PRIu64 ",size=%" PRIu64 ",page=%" PRIu64
-                   ",stride=%" PRIu64 ",overlap=%d,pattern=%s",
-                   gpa_of(regions, run->start_offset), span_bytes, page_bytes,
-                   options->stride_bytes, options->overlap,
-                   options->random ? "random" : "sequential");
-
-    int result = machine_reserve(run->machine, false, err);
-    if (!result)
-        result = machine_boot(run->machine, &boot, err);
-    if (!result)
-        result = machine_start(run->machine, false, err);
-    return result ? result : guest_console_ask(&run->console, run->machine, 0, "ready", err);
 }
 
 static int make_range_absent(struct run *run, struct vmm_error *err)
 {
-    struct guest_memory *memory = run->machine->memory;
-    uint64_t first = run->start_offset / memory->layout.page_bytes;
-    uint64_t count = align_up(stress_span_bytes(run->options) / memory->layout.page_bytes,
+    struct guest_memory *memory = run->guest.machine->memory;
+    uint64_t first = run->guest.start_offset / memory->layout.page_bytes;
+    uint64_t count = align_up(stress_span_bytes(run->guest.options) / memory->layout.page_bytes,
                               memory->layout.unit_pages);
 
-    if (run->options->mode == VMM_STRESS_MINOR) {
+    if (run->guest.options->mode == VMM_STRESS_MINOR) {
         uint8_t *alias = pager_alias(memory->pager);
         if (!alias)
             return error_set(err, ENOTSUP, "MINOR faults need shared memory; use -s shmem");
-        write_pages(memory, alias + run->start_offset, first, count);
+        write_pages(memory, alias + run->guest.start_offset, first, count);
         run->source.prefilled = true;
     }
 
@@ -160,37 +82,32 @@ static int make_range_absent(struct run *run, struct vmm_error *err)
 
 static void read_counters(struct run *run, struct counters *counters, struct histogram *latency_ns)
 {
-    const struct vm *vm = run->machine->vm;
+    const struct vm *vm = run->guest.machine->vm;
     struct rusage usage = {0};
 
     getrusage(RUSAGE_SELF, &usage);
     *counters = (struct counters){.context_switches = (uint64_t)(usage.ru_nvcsw + usage.ru_nivcsw)};
-    pager_get_stats(run->machine->memory->pager, &counters->pager, latency_ns);
+    pager_get_stats(run->guest.machine->memory->pager, &counters->pager, latency_ns);
     for (unsigned i = 0; i < vm->vcpu_count; i++)
         counters->fault_exits += vm->vcpus[i].exits[EXIT_MEMORY_FAULT];
 }
 
 static int measure(struct run *run, struct vmm_stress_result *out, struct vmm_error *err)
 {
-    const struct vmm_stress *options = run->options;
-    struct guest_console *console = &run->console;
+    const struct vmm_stress *options = run->guest.options;
+    struct stress_guest *guest = &run->guest;
     struct counters before;
     struct counters after;
 
     read_counters(run, &before, NULL);
-    int result = guest_console_ask(console, run->machine, 'p', "pass", err);
+    int result = stress_guest_ask(guest, 'p', "pass", err);
     if (result)
         return result;
     read_counters(run, &after, &run->latency_ns);
 
     *out = (struct vmm_stress_result){
-        .size = sizeof(*out),
-        .vcpus = options->vcpus,
-        .queues = options->queues,
-        .readers = options->readers,
-        .page_bytes = host_page_bytes(),
-        .pages = guest_console_value(console, "pages") / (options->overlap ? options->vcpus : 1),
-        .elapsed_ns = guest_console_value(console, "us") * NS_PER_US,
+        .pages = stress_guest_value(guest, "pages") / (options->overlap ? options->vcpus : 1),
+        .elapsed_ns = stress_guest_value(guest, "us") * NS_PER_US,
         .installed_pages = after.pager.installed_pages - before.pager.installed_pages,
         .faults = after.pager.faults - before.pager.faults,
         .handovers = after.pager.handovers - before.pager.handovers,
@@ -202,18 +119,16 @@ static int measure(struct run *run, struct vmm_stress_result *out, struct vmm_er
         .fault_p99_ns = histogram_percentile(&run->latency_ns, 99),
     };
 
-    result = guest_console_ask(console, run->machine, 's', "stats", err);
+    result = stress_guest_ask(guest, 's', "stats", err);
     if (result)
         return result;
-    out->stall_p50_ns = guest_console_value(console, "p50_ns");
-    out->stall_p99_ns = guest_console_value(console, "p99_ns");
+    out->stall_p50_ns = stress_guest_value(guest, "p50_ns");
+    out->stall_p99_ns = stress_guest_value(guest, "p99_ns");
 
     /* The pass checked one line of each page it touched. Now check every byte. */
     atomic_store(&run->delay_us, 0);
-    atomic_store(&run->source.block_pages, run->machine->memory->layout.huge_pages);
-    result = guest_console_ask(console, run->machine, 'v', "verify", err);
-    out->bad_pages = guest_console_value(console, "bad");
-    return result;
+    atomic_store(&run->source.block_pages, run->guest.machine->memory->layout.huge_pages);
+    return stress_guest_finish(guest, out, err);
 }
 
 int stress_paging(const struct vmm_stress *options, struct vmm_stress_result *result,
@@ -223,23 +138,18 @@ int stress_paging(const struct vmm_stress *options, struct vmm_stress_result *re
 
     if (!run)
         return error_no_memory(err);
-    run->options = options;
     run->source.fetch = fetch_pattern;
     run->delay_us = options->delay_us;
 
-    int status = guest_console_open(&run->console, err);
+    int status = stress_guest_create(&run->guest, options, err);
     if (!status)
-        status = create_machine(run, err);
-    if (!status)
-        status = boot_guest(run, err);
+        status = stress_guest_boot(&run->guest, false, err);
     if (!status)
         status = make_range_absent(run, err);
     if (!status)
         status = measure(run, result, err);
 
-    if (run->machine)
-        machine_destroy(run->machine);
-    guest_console_close(&run->console);
+    stress_guest_destroy(&run->guest);
     free(run);
     return status;
 }
