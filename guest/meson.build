@@ -71,3 +71,5 @@ import('fs').copyfile(
   install_dir: get_option('bindir'),
   install_mode: 'rwxr-xr-x',
 )
+
+install_man('linux/vmm-make-guest.1')
