@@ -15,6 +15,8 @@ int monitor_init(struct monitor *monitor, const char *id, struct vmm_error *err)
                  .log = logger_write,
                  .log_opaque = &monitor->logger},
         .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+        .max_body_bytes = DEFAULT_MAX_BODY_BYTES,
+        .start_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .metrics_fd = -1,
     };

@@ -6,6 +6,8 @@
 #include <jansson.h>
 #include <pthread.h>
 
+#define DEFAULT_MAX_BODY_BYTES 51200
+
 /* A migration, kept for as long as the monitor or a request refers to it. */
 struct migration {
     struct vmm_job *job;
@@ -22,11 +24,14 @@ struct monitor {
     /* NULL until there is a guest or a listener for one; then it never changes. */
     _Atomic(struct vmm *) vm;
     atomic_bool stopping; /* asked to end, with or without a VM */
+    atomic_bool closing;  /* the VM is over, and requests must finish */
+    size_t max_body_bytes;
+
+    pthread_mutex_t start_lock; /* held by a request that configures or starts the VM */
 
     pthread_mutex_t lock; /* guards the rest; never held across a call that can block */
     struct migration *migration;
     json_t *settings; /* Firecracker's configuration, in the form of its config file */
-    bool starting;    /* a request is booting or restoring the VM */
 
     atomic_int metrics_fd;
 };

@@ -10,6 +10,11 @@
 
 #define HELP_COLUMN 28
 
+const struct flag json_flags[] = {
+    {"json", NULL, flag_set, 0, "print JSON", 0},
+    {0},
+};
+
 int report_error(const struct vmm_error *err)
 {
     fprintf(stderr, "vmm: %s\n", err->message);

@@ -42,6 +42,9 @@ flag_parser flag_size;     /* uint64_t bytes; needs a unit */
 flag_parser flag_duration; /* uint64_t milliseconds */
 flag_parser flag_cpus;     /* struct cpu_list, from "0,2-5" */
 
+/* For a command whose only option is a bool that --json sets. */
+extern const struct flag json_flags[];
+
 struct command {
     const char *name;
     const char *usage; /* what follows the name */

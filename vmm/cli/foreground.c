@@ -1,5 +1,6 @@
 #include "vmm/cli/foreground.h"
 
+#include "vmm/api/server.h"
 #include "vmm/api/sockets.h"
 #include "vmm/cli/ending.h"
 #include "vmm/cli/terminal.h"
@@ -12,6 +13,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 /* No signal tells a running job that it has been brought to the foreground. */
@@ -23,6 +25,7 @@ static struct {
     struct vmm_console console;
     char default_name[32];
     int listener;
+    bool serving;
     char **command;
     pthread_t command_thread;
     int command_status;
@@ -147,6 +150,26 @@ static bool has_guest(enum vmm_state state)
     return state != VMM_STATE_EMPTY && state != VMM_STATE_INCOMING;
 }
 
+/* The guest matters more than its control socket, so it runs on if this fails. */
+static void start_serving(void)
+{
+    struct vmm_error err;
+
+    self.serving = !server_start(&self.monitor, self.listener, &err);
+    if (self.serving)
+        return;
+    logger_write(&self.monitor.logger, VMM_LOG_ERROR, err.message);
+
+    int client = accept4(self.listener, NULL, NULL, SOCK_CLOEXEC);
+
+    if (client >= 0) {
+        close(client);
+    } else if (errno != EAGAIN) {
+        close(self.listener);
+        self.listener = -1;
+    }
+}
+
 static void main_loop(void)
 {
     struct monitor *monitor = &self.monitor;
@@ -172,7 +195,7 @@ static void main_loop(void)
         struct pollfd fds[] = {
             {.fd = monitor->wake_fd, .events = POLLIN},
             {.fd = typing ? STDIN_FILENO : -1, .events = POLLIN},
-            {.fd = -1, .events = POLLIN},
+            {.fd = self.serving ? -1 : self.listener, .events = POLLIN},
             {.fd = vm ? vmm_event_fd(vm) : -1, .events = POLLIN},
         };
 
@@ -182,6 +205,8 @@ static void main_loop(void)
             eventfd_read(monitor->wake_fd, &(eventfd_t){0});
         if (fds[1].revents && !terminal_relay())
             return;
+        if (fds[2].revents)
+            start_serving();
     }
 }
 
@@ -224,7 +249,7 @@ void foreground_serve(void)
             status = report_error(&err);
     }
 
-    bool alone = true;
+    bool alone = server_stop();
 
     if (self.command) {
         bool joined = join_guest_command(reason);

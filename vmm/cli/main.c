@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 static const struct command *const commands[] = {
-    &run_command,
-    &receive_command,
-    &restore_command,
+    &run_command,     &receive_command, &migrate_command, &snapshot_command, &restore_command,
+    &inspect_command, &list_command,    &stats_command,   &pause_command,    &resume_command,
+    &stop_command,    &keygen_command,  &doctor_command,  &stress_command,
 };
 
 static void print_overview(FILE *out)

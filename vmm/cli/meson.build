@@ -1,8 +1,18 @@
 program_sources += files(
+  'client.c',
+  'cmd_control.c',
+  'cmd_doctor.c',
+  'cmd_exec.c',
+  'cmd_migrate.c',
   'cmd_run.c',
+  'cmd_snapshot.c',
+  'cmd_stress.c',
   'command.c',
   'ending.c',
   'foreground.c',
   'host.c',
+  'output.c',
+  'plot.c',
+  'stress_report.c',
   'terminal.c',
 )
