@@ -1,1 +1,1 @@
-lib_sources += files()
+lib_sources += files('access.c', 'backing.c', 'kernel.c', 'pager.c', 'table.c')

@@ -1,0 +1,223 @@
+/*
+ * What the pager's files share. Inside the pager, memory is counted in units (see table.h), and a
+ * block is the units of one huge page. A block lies in one stripe, and so belongs to one queue.
+ *
+ * Order of waiting: the shared lane, then a claim, then a queue's gate.
+ */
+#pragma once
+
+#include "uffd/pager.h"
+#include "uffd/table.h"
+#include "vmm/base/bitmap.h"
+
+#define CACHE_LINE_BYTES 128
+#define MAX_BLOCK_PAGES  8192 /* with 64 KiB pages */
+#define BLOCK_MAP_WORDS  (MAX_BLOCK_PAGES / 64)
+
+/* A userfaultfd, and the counters of the stripes that it covers. */
+struct queue {
+    _Alignas(CACHE_LINE_BYTES) int fd;
+    /*
+     * Shared by whoever maps, protects or saves the queue's pages, and never kept across a fetch.
+     * Control calls take every gate alone to change the registration or the capture.
+     */
+    pthread_rwlock_t gate;
+    /* Only their sums over all queues mean anything. */
+    _Atomic uint64_t absent_units, evicted_units;
+    _Atomic uint64_t installed_units, system_calls;
+    _Atomic unsigned readers; /* that have not been told to end */
+};
+
+/* What one thread needs to serve a fault without allocating. */
+struct lane {
+    _Alignas(CACHE_LINE_BYTES) struct pager *pager;
+    unsigned index;
+    struct queue *queue; /* of a handler */
+    struct thread thread;
+    uint8_t *huge; /* for a whole block that will be moved into place */
+    uint8_t *small;
+    _Atomic uint64_t faults, handovers, refaults;
+    struct histogram latency_ns;
+};
+
+struct capture {
+    struct page_sink *sink; /* NULL unless one is under way; changed with every gate closed */
+    uint64_t *owed;         /* by unit; a bit is cleared by the unit's claimer */
+    _Atomic int status;     /* set once `error` is written */
+    atomic_bool failing;
+    struct vmm_error error;
+};
+
+struct pager {
+    struct pager_config config;
+    struct pager_layout layout;
+    struct table table;
+    size_t unit_bytes;
+    uint64_t block_units;
+
+    int memfd, pagemap_fd;
+    uint8_t *alias;
+    bool file_mapped;
+    _Atomic unsigned remaps;
+    int delegate_fd;
+
+    struct queue *queues;
+    uint64_t stripe_units;
+    unsigned modes; /* as registered; changed with every gate closed */
+    struct pager_features features;
+    uint8_t *doorbells, *stages;
+    _Atomic uint8_t *block_faults;
+    struct lane *_Atomic lanes; /* NULL until the queues have started */
+    pthread_mutex_t shared_lane;
+
+    pthread_mutex_t source_lock; /* keeps a source from being released while it is cancelled */
+    struct page_source *_Atomic source;
+    struct page_store *_Atomic store;
+    atomic_bool stopped;
+
+    struct capture capture;
+
+    pthread_mutex_t control_lock; /* the ager and a job are both control threads */
+    pthread_mutex_t aging_lock;
+    unsigned aging_suspended;
+    bool watching;
+    _Atomic uint64_t evictions; /* goes up before memory with contents becomes a hole */
+};
+
+static inline bool pages_valid(const struct pager *pager, uint64_t first, uint64_t count)
+{
+    return range_within(first, count, pager->layout.pages);
+}
+
+/* The units that a range of pages touches. */
+static inline struct span span_of(const struct pager *pager, uint64_t first, uint64_t count)
+{
+    unsigned shift = (unsigned)__builtin_ctzll(pager->layout.unit_pages);
+
+    return (struct span){first >> shift,
+                         count ? ((first + count - 1) >> shift) + 1 : first >> shift};
+}
+
+static inline uint64_t pages_in(const struct pager *pager, uint64_t units)
+{
+    return units * pager->layout.unit_pages;
+}
+
+static inline uint8_t *address_of(const struct pager *pager, uint64_t unit)
+{
+    return pager->layout.base + unit * pager->unit_bytes;
+}
+
+static inline size_t bytes_in(const struct pager *pager, struct span span)
+{
+    return span_length(span) * pager->unit_bytes;
+}
+
+/* The aligned group of `units` that `unit` is in, cut at the end of memory. */
+static inline struct span group_of(const struct pager *pager, uint64_t unit, uint64_t units)
+{
+    uint64_t first = align_down(unit, units);
+
+    return (struct span){first, min_u64(first + units, pager->table.units)};
+}
+
+/* As much of the start of `span` as lies in one block. */
+static inline struct span within_block(const struct pager *pager, struct span span)
+{
+    return (struct span){span.first,
+                         min_u64(span.end, (span.first | (pager->block_units - 1)) + 1)};
+}
+
+static inline struct queue *queue_of(const struct pager *pager, uint64_t unit)
+{
+    return &pager->queues[unit / pager->stripe_units % pager->config.queues];
+}
+
+static inline void count_up(_Atomic uint64_t *counter, uint64_t amount)
+{
+    atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
+}
+
+/* ---- pager.c ---- */
+
+/* Fails unless the pages are whole units of memory. */
+int check_range(const struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err);
+
+/* Ends the guest, unless the pager has stopped already. */
+void pager_fail(struct pager *pager, const struct vmm_error *error);
+int error_stopped(struct vmm_error *err);
+
+/* Ends a claim within one block, keeps the counts, and wakes whoever waited for it. */
+void publish(struct pager *pager, struct span span, enum place from, enum place to, uint32_t mark);
+
+/* ---- backing.c ---- */
+
+/* Private memory that no child inherits, aligned to a huge page; NULL with errno on failure. */
+uint8_t *map_aligned(const struct pager *pager, size_t bytes, int advice);
+
+int backing_create(struct pager *pager, struct vmm_error *err);
+void backing_destroy(struct pager *pager);
+
+/* Makes holes, with no markers left in them. */
+int backing_drop(struct pager *pager, struct span span);
+
+/* Drops only the page-table entries of a shared backing. */
+int backing_unmap(struct pager *pager, struct span span);
+
+/* Writes a bitmap, from bit 0, of the units of a span within one block that may not be holes. */
+void backing_find_data(struct pager *pager, struct span span, uint64_t *data);
+
+/* Sets the bits, by unit, of those that have page-table entries. */
+int backing_find_mapped(struct pager *pager, struct span span, uint64_t *mapped);
+
+/* Where units with data can be read without a fault to the pager. End with backing_end_view(). */
+const uint8_t *backing_view(const struct pager *pager, uint64_t unit);
+void backing_end_view(const struct pager *pager, struct span span);
+
+/* ---- queues.c ---- */
+
+/* Control. Opens the userfaultfds and starts their handlers, the first time. */
+int queues_start(struct pager *pager, struct vmm_error *err);
+void queues_stop(struct pager *pager);
+
+/* Control. Registers memory for what the source, the store, the capture and watching now need. */
+int queues_register(struct pager *pager, struct vmm_error *err);
+
+void gates_close(struct pager *pager);
+void gates_open(struct pager *pager);
+
+/* ---- fault.c ---- */
+
+/* Serves a message from a userfaultfd. Never waits for another thread's claim. */
+void fault_serve(struct lane *lane, uint64_t unit, uint64_t flags);
+
+/* Makes progress towards the start of `wanted` being here and unclaimed, on the shared lane. */
+int fault_for_monitor(struct pager *pager, struct span wanted);
+
+/* Fetches claimed units into `data`, with `zero` as in struct page_fetch. */
+int fault_fetch(struct lane *lane, struct span span, enum place place, const uint64_t *wanted_unit,
+                uint8_t *data, uint64_t *zero, struct vmm_error *err);
+
+static inline struct lane *shared_lane(const struct pager *pager)
+{
+    return &pager->lanes[pager->layout.lanes - 1];
+}
+
+/* ---- prefetch.c ---- */
+
+/* What to bring in for a fault on `unit`, within its block. */
+struct span prefetch_window(struct pager *pager, uint64_t unit, enum place place);
+
+/* ---- capture.c ---- */
+
+/* Whether the capture still wants any of a claimed span. The caller has the gate. */
+bool capture_owes(const struct pager *pager, struct span span);
+
+/* Sends what is owed of claimed units, from `data` or, if that is NULL, as zeros. The same. */
+void capture_save(struct pager *pager, struct span span, const uint8_t *data);
+
+/* The same for units that are here. */
+void capture_save_in_place(struct pager *pager, struct span span);
+
+/* Sends what is owed of any span, claiming as it goes. Fails only if a source does. */
+int capture_settle(struct pager *pager, struct span span, struct vmm_error *err);

@@ -1,0 +1,109 @@
+#include "uffd/kernel.h"
+
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "vmm/base/util.h"
+
+static int create(int device_fd, int flags, struct vmm_error *err)
+{
+    int fd = device_fd >= 0 ? ioctl(device_fd, USERFAULTFD_IOC_NEW, flags)
+                            : (int)syscall(SYS_userfaultfd, flags);
+
+    if (fd >= 0)
+        return fd;
+    if (errno == EMFILE || errno == ENFILE || errno == ENOMEM)
+        return error_errno(err, "cannot open a userfaultfd");
+    if (device_fd < 0) {
+        int device = open("/dev/userfaultfd", O_RDWR | O_CLOEXEC);
+
+        fd = device < 0 ? -1 : ioctl(device, USERFAULTFD_IOC_NEW, flags);
+        close_fd(&device);
+    }
+    if (fd >= 0)
+        return fd;
+    return error_set(err, EPERM,
+                     "userfaultfd is not allowed here; give this user read and write access to "
+                     "/dev/userfaultfd (setfacl -m u:$USER:rw /dev/userfaultfd), or set the sysctl "
+                     "vm.unprivileged_userfaultfd=1");
+}
+
+int uffd_open(int device_fd, int flags, uint64_t features, uint64_t *offered, struct vmm_error *err)
+{
+    struct uffdio_api api = {.api = UFFD_API, .features = features};
+    int fd = create(device_fd, flags | O_CLOEXEC, err);
+
+    if (fd >= 0 && ioctl(fd, UFFDIO_API, &api)) {
+        close_fd(&fd);
+        return error_errno(err, "this kernel's userfaultfd lacks a feature that is needed");
+    }
+    if (offered)
+        *offered = api.features;
+    return fd;
+}
+
+int pager_probe(int device_fd, struct pager_features *features, struct vmm_error *err)
+{
+    uint64_t offered = 0;
+    int fd = uffd_open(device_fd, 0, 0, &offered, err);
+
+    if (fd < 0)
+        return fd;
+    close(fd);
+    *features = (struct pager_features){
+        .minor = offered & UFFD_FEATURE_MINOR_SHMEM,
+        .write_protect =
+            offered & UFFD_FEATURE_PAGEFAULT_FLAG_WP && offered & UFFD_FEATURE_WP_HUGETLBFS_SHMEM,
+        .poison = offered & UFFD_FEATURE_POISON,
+        .move = offered & UFFD_FEATURE_MOVE,
+        .rwp = offered & UFFD_FEATURE_RWP,
+    };
+    return 0;
+}
+
+static int call(int fd, unsigned long request, void *argument)
+{
+    return ioctl(fd, request, argument) ? -errno : 0;
+}
+
+int uffd_register(int fd, const void *start, size_t bytes, unsigned mode)
+{
+    struct uffdio_register request = {.range = {(uintptr_t)start, bytes}, .mode = mode};
+
+    return mode ? call(fd, UFFDIO_REGISTER, &request) : call(fd, UFFDIO_UNREGISTER, &request.range);
+}
+
+int64_t uffd_fill(int fd, enum uffd_fill how, const void *to, const void *from, size_t bytes)
+{
+    static const unsigned long requests[] = {
+        [FILL_COPY] = UFFDIO_COPY,     [FILL_MOVE] = UFFDIO_MOVE,
+        [FILL_ZERO] = UFFDIO_ZEROPAGE, [FILL_CONTINUE] = UFFDIO_CONTINUE,
+        [FILL_POISON] = UFFDIO_POISON,
+    };
+    /* The first two share one layout, and the others another. */
+    struct uffdio_copy copy = {.dst = (uintptr_t)to, .src = (uintptr_t)from, .len = bytes};
+    struct uffdio_zeropage range = {.range = {(uintptr_t)to, bytes}};
+    bool copies = how == FILL_COPY || how == FILL_MOVE;
+    int ret = call(fd, requests[how], copies ? (void *)&copy : (void *)&range);
+    int64_t done = copies ? copy.copy : range.zeropage;
+
+    if (!ret)
+        return (int64_t)bytes;
+    return done > 0 ? done : ret;
+}
+
+int uffd_protect(int fd, const void *start, size_t bytes, bool protect)
+{
+    struct uffdio_writeprotect request = {.range = {(uintptr_t)start, bytes},
+                                          .mode = protect ? UFFDIO_WRITEPROTECT_MODE_WP : 0};
+
+    return call(fd, UFFDIO_WRITEPROTECT, &request);
+}
+
+void uffd_wake(int fd, const void *start, size_t bytes)
+{
+    struct uffdio_range range = {(uintptr_t)start, bytes};
+
+    call(fd, UFFDIO_WAKE, &range);
+}
