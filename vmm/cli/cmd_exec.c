@@ -1,10 +1,13 @@
 /* Commands in the guest: `vmm exec`, and the command of `vmm run -- COMMAND`. */
-#include "vmm/cli/command.h"
+#include "vmm/cli/client.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <unistd.h>
 
 #define STATE_CHECK_MS       50
+#define AGENT_WAIT_MS        60000
+#define ATTEMPT_MS           10000
 #define POWER_OFF_TIMEOUT_MS 30000
 
 static struct vmm_command on_our_streams(char **argv)
@@ -56,3 +59,58 @@ int exec_and_power_off(struct vmm *vm, char **argv)
         vmm_stop(vm);
     return result ? EXIT_UNFINISHED : status;
 }
+
+static int connect_agent(const char *vm, uint64_t wait_ms, struct vmm_error *err)
+{
+    for (uint64_t start_ms = now_ms(), spent_ms = 0;;) {
+        uint64_t left_ms = wait_ms - spent_ms;
+        int fd = client_vsock_connect(vm, VMM_AGENT_PORT,
+                                      left_ms < ATTEMPT_MS ? (int)left_ms : ATTEMPT_MS, err);
+
+        if (fd != -EAGAIN)
+            return fd;
+        poll(NULL, 0, STATE_CHECK_MS);
+        spent_ms = now_ms() - start_ms;
+        if (spent_ms >= wait_ms)
+            return fail(err, -ETIMEDOUT,
+                        "no agent answered (%s); the guest must be running, and made by "
+                        "vmm-make-guest",
+                        err->message);
+    }
+}
+
+static int exec(int argc, char **argv)
+{
+    uint64_t wait_ms = AGENT_WAIT_MS;
+    struct arguments arguments = parse_arguments(&exec_command, argc, argv, &wait_ms);
+    struct vmm_command command = on_our_streams(arguments.guest_command);
+    struct vmm_error err;
+    int status;
+
+    if (!arguments.guest_command)
+        usage_error(&exec_command, "give the command after --, as in: vmm exec VM -- uname -a");
+
+    int fd = connect_agent(arguments.operands[0], wait_ms, &err);
+
+    if (fd >= 0 && !vmm_exec_stream(fd, &command, &status, &err))
+        return status;
+    report_error(&err);
+    return EXIT_UNFINISHED;
+}
+
+static const struct flag exec_flags[] = {
+    {"wait", "DURATION", flag_duration, 0, "for the agent of a booting guest (default 60s)", 0},
+    {0},
+};
+
+const struct command exec_command = {
+    .name = "exec",
+    .usage = "VM [OPTIONS] -- COMMAND...",
+    .summary = "Run a command in a running default guest",
+    .details = "The exit status is the command's own, or 125 if it did not finish here.",
+    .flags = exec_flags,
+    .min_operands = 1,
+    .max_operands = 1,
+    .guest_command = true,
+    .run = exec,
+};

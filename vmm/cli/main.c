@@ -9,7 +9,7 @@
 static const struct command *const commands[] = {
     &run_command,     &receive_command, &migrate_command, &snapshot_command, &restore_command,
     &inspect_command, &list_command,    &stats_command,   &pause_command,    &resume_command,
-    &stop_command,    &keygen_command,  &doctor_command,  &stress_command,
+    &stop_command,    &keygen_command,  &doctor_command,  &stress_command,   &exec_command,
 };
 
 static void print_overview(FILE *out)
