@@ -1,1 +1,3 @@
-lib_sources += files()
+lib_sources += files(
+  'ager.c', 'ages.c', 'backoff.c', 'cgroup.c', 'doctor.c', 'kernel.c', 'mglru.c', 'pages.c',
+  'store.c')

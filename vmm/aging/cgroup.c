@@ -1,0 +1,222 @@
+#include "vmm/aging/cgroup.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <linux/magic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include "vmm/base/file.h"
+
+#define MOUNT  "/sys/fs/cgroup"
+#define PREFIX "libvmm-"
+#define DELEGATE                                                                                   \
+    "run as root, or in a delegated cgroup as with systemd-run --user --scope -p Delegate=yes"
+
+struct file_path {
+    char text[PATH_MAX + 320];
+};
+
+static const char *join(struct file_path *path, const char *folder, const char *file)
+{
+    snprintf(path->text, sizeof(path->text), "%s/%s", folder, file);
+    return path->text;
+}
+
+static int get(const char *folder, const char *file, char *text, size_t capacity)
+{
+    struct file_path path;
+
+    return read_text_file(join(&path, folder, file), text, capacity);
+}
+
+static int put(const char *folder, const char *file, const char *text)
+{
+    struct file_path path;
+
+    return write_text_file(join(&path, folder, file), text);
+}
+
+static int put_number(const char *folder, const char *file, uint64_t value)
+{
+    char text[24];
+
+    snprintf(text, sizeof(text), "%" PRIu64, value);
+    return put(folder, file, text);
+}
+
+static bool allows(const char *folder, const char *file, int mode)
+{
+    struct file_path path;
+
+    return faccessat(AT_FDCWD, join(&path, folder, file), mode, AT_EACCESS) == 0;
+}
+
+static bool lists_memory(const char *folder, const char *file)
+{
+    char text[256];
+
+    return get(folder, file, text, sizeof(text)) == 0 && strstr(text, "memory");
+}
+
+static bool is_alone_in(const char *folder)
+{
+    char text[64], own[24];
+
+    snprintf(own, sizeof(own), "%d\n", getpid());
+    return get(folder, "cgroup.procs", text, sizeof(text)) == 0 && strcmp(text, own) == 0;
+}
+
+static int find_origin(char *origin, struct vmm_error *err)
+{
+    char text[PATH_MAX];
+    struct statfs status;
+    const char *line;
+
+    read_text_file("/proc/self/cgroup", text + 1, sizeof(text) - 1);
+    text[0] = '\n';
+    line = strstr(text, "\n0::/");
+    if (!line || statfs(MOUNT, &status) < 0 || status.f_type != CGROUP2_SUPER_MAGIC)
+        return error_set(err, ENOTSUP,
+                         "cgroup v2 is not mounted at " MOUNT
+                         "; boot the host with the unified cgroup hierarchy");
+    line += strlen("\n0::");
+    snprintf(origin, PATH_MAX, MOUNT "%.*s", line[1] == '\n' ? 0 : (int)strcspn(line, "\n"), line);
+    return 0;
+}
+
+int cgroup_find_place(struct cgroup_place *place, struct vmm_error *err)
+{
+    int ret = find_origin(place->origin, err);
+
+    if (ret)
+        return ret;
+    if (!lists_memory(place->origin, "cgroup.controllers"))
+        return error_set(err, ENOTSUP,
+                         "cgroup %s has no memory controller; enable it in the parent's "
+                         "cgroup.subtree_control",
+                         place->origin);
+    place->root = !allows(place->origin, "cgroup.type", F_OK);
+    memcpy(place->parent, place->origin, sizeof(place->parent));
+    /* Only the root may have both processes and children with controllers. */
+    if (!place->root && !is_alone_in(place->origin)) {
+        if (strcmp(place->origin, MOUNT) == 0)
+            return error_set(err, EBUSY,
+                             "other processes share the container's top cgroup; move them to one "
+                             "below it");
+        *strrchr(place->parent, '/') = '\0';
+    }
+    if (!allows(place->parent, ".", W_OK) || !allows(place->parent, "cgroup.procs", W_OK))
+        return error_set(err, EACCES, "cannot make a cgroup in %s; " DELEGATE, place->parent);
+    return 0;
+}
+
+/* A cgroup that still has a process cannot be removed, whatever its name says. */
+static void remove_abandoned(const char *parent)
+{
+    DIR *folder = opendir(parent);
+
+    for (const struct dirent *entry; folder && (entry = readdir(folder));) {
+        const char *pid = entry->d_name + strlen(PREFIX);
+
+        if (strncmp(entry->d_name, PREFIX, strlen(PREFIX)) == 0 && *pid &&
+            !pid[strspn(pid, "0123456789")] &&
+            (!allows("/proc", pid, F_OK) || strtol(pid, NULL, 10) == getpid()))
+            unlinkat(dirfd(folder), entry->d_name, AT_REMOVEDIR);
+    }
+    if (folder)
+        closedir(folder);
+}
+
+static int move_in(struct cgroup *cgroup, uint64_t limit_bytes, struct vmm_error *err)
+{
+    const char *parent = cgroup->place.parent;
+    int ret = put(cgroup->path, "cgroup.procs", "0");
+
+    if (ret)
+        return error_set(err, ret, "cannot enter cgroup %s: %s; " DELEGATE, cgroup->path,
+                         strerrordesc_np(-ret));
+    if (!lists_memory(parent, "cgroup.subtree_control")) {
+        ret = put(parent, "cgroup.subtree_control", "+memory");
+        if (ret)
+            return error_code(err, ret, "cannot enable the memory controller in %s", parent);
+        /* In the root it is no obstacle to going back, and others may come to rely on it. */
+        cgroup->enabled = !cgroup->place.root;
+    }
+    if (limit_bytes)
+        ret = put_number(cgroup->path, "memory.max", limit_bytes);
+    return ret ? error_code(err, ret, "cannot set the memory limit of %s", cgroup->path) : 0;
+}
+
+int cgroup_enter(struct cgroup *cgroup, uint64_t limit_bytes, struct vmm_error *err)
+{
+    int ret = cgroup_find_place(&cgroup->place, err);
+
+    if (ret)
+        return ret;
+    snprintf(cgroup->name, sizeof(cgroup->name), PREFIX "%d", getpid());
+    if (strcmp(strrchr(cgroup->place.origin, '/') + 1, cgroup->name) == 0)
+        return error_set(err, EBUSY,
+                         "another VM has put this process in a memory cgroup; give each VM that "
+                         "needs one a process of its own");
+    remove_abandoned(cgroup->place.parent);
+    snprintf(cgroup->path, sizeof(cgroup->path), "%s/%s", cgroup->place.parent, cgroup->name);
+    if (mkdir(cgroup->path, 0755) < 0) {
+        ret = error_errno(err, "cannot make cgroup %s", cgroup->path);
+        cgroup->path[0] = '\0';
+        return ret;
+    }
+    ret = move_in(cgroup, limit_bytes, err);
+    if (ret)
+        cgroup_leave(cgroup);
+    return ret;
+}
+
+/* If privileges have been dropped this fails, and the next cgroup_enter() clears up instead. */
+void cgroup_leave(struct cgroup *cgroup)
+{
+    if (!cgroup->path[0])
+        return;
+    if (cgroup->enabled)
+        put(cgroup->place.origin, "cgroup.subtree_control", "-memory");
+    put(cgroup->place.origin, "cgroup.procs", "0");
+    rmdir(cgroup->path);
+    cgroup->path[0] = '\0';
+    cgroup->enabled = false;
+}
+
+uint64_t cgroup_usage_bytes(const struct cgroup *cgroup)
+{
+    char text[32];
+
+    get(cgroup->path, "memory.current", text, sizeof(text));
+    return strtoull(text, NULL, 10);
+}
+
+uint64_t cgroup_stat(const struct cgroup *cgroup, const char *key)
+{
+    char text[8192] = "\n", wanted[64];
+    const char *line;
+
+    get(cgroup->path, "memory.stat", text + 1, sizeof(text) - 1);
+    snprintf(wanted, sizeof(wanted), "\n%s ", key);
+    line = strstr(text, wanted);
+    return line ? strtoull(line + strlen(wanted), NULL, 10) : 0;
+}
+
+int cgroup_reclaim(const struct cgroup *cgroup, uint64_t bytes, struct vmm_error *err)
+{
+    int ret = put_number(cgroup->path, "memory.reclaim", bytes);
+
+    if (ret == -ENOENT)
+        return error_set(err, ENOTSUP,
+                         "this kernel has no memory.reclaim; use Linux 5.19 or later");
+    if (ret && ret != -EAGAIN)
+        return error_code(err, ret, "cannot reclaim from cgroup %s", cgroup->path);
+    return 0;
+}

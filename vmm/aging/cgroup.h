@@ -1,0 +1,38 @@
+/* A memory cgroup (version 2) of the process's own. One thread at a time may use one. */
+#pragma once
+
+#include <limits.h>
+
+#include "vmm/base/error.h"
+
+/* Where a new cgroup would go. */
+struct cgroup_place {
+    char origin[PATH_MAX]; /* the process's cgroup now */
+    char parent[PATH_MAX]; /* the origin, or its parent if the origin has other processes */
+    bool root;             /* the origin is the top of the whole hierarchy */
+};
+
+struct cgroup {
+    struct cgroup_place place;
+    char name[32];
+    char path[PATH_MAX + 32]; /* empty unless it has been made */
+    bool enabled;             /* the origin's memory controller is to be turned off again */
+};
+
+/* Changes nothing. Fails with what is missing and the remedy. */
+int cgroup_find_place(struct cgroup_place *place, struct vmm_error *err);
+
+/* Moves the process into a new cgroup, and removes any that killed processes left beside it. */
+int cgroup_enter(struct cgroup *cgroup, uint64_t limit_bytes, struct vmm_error *err);
+
+/* Moves the process back and removes the cgroup. A zeroed one is allowed. */
+void cgroup_leave(struct cgroup *cgroup);
+
+/* The memory charged to it, or 0 if that cannot be read. */
+uint64_t cgroup_usage_bytes(const struct cgroup *cgroup);
+
+/* A counter of memory.stat, or 0. */
+uint64_t cgroup_stat(const struct cgroup *cgroup, const char *key);
+
+/* Asks the kernel to reclaim this much. Falling short is no error. */
+int cgroup_reclaim(const struct cgroup *cgroup, uint64_t bytes, struct vmm_error *err);

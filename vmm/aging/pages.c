@@ -1,0 +1,346 @@
+#include "vmm/aging/pages.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "vmm/aging/ages.h"
+#include "vmm/aging/backoff.h"
+#include "vmm/aging/store.h"
+#include "vmm/base/bitmap.h"
+#include "vmm/base/util.h"
+
+/* Short, because an access between a page's scan and its arming goes unseen. */
+#define SCAN_WORDS 32
+/* The most page cache that eviction may fill. */
+#define FLUSH_BYTES (16 * MIB)
+
+struct page_aging {
+    struct aging_method method;
+    struct aging_settings settings;
+    struct guest_memory *memory;
+    struct pager *pager;
+    struct ages ages;
+    uint64_t words;
+    uint64_t *accessed;
+    bool published; /* the memory owns ages.hot */
+
+    struct cold_store_settings store_settings;
+    int own_store_fd;
+    struct cold_store *store;
+    struct vmm_error store_failure; /* its disk has failed, and it is not used again */
+    bool refused;                   /* it was full at the last attempt */
+    uint32_t refused_at;
+    uint64_t trim_word;
+    struct backoff backoff;
+};
+
+/* One round of eviction. */
+struct sweep {
+    uint32_t idle_passes;
+    uint64_t wanted_pages, evicted_pages;
+    uint64_t word, deadline_ns;
+};
+
+static struct page_aging *aging_of(struct aging_method *method)
+{
+    return CONTAINER_OF(method, struct page_aging, method);
+}
+
+static uint32_t passes_in(const struct aging_settings *settings, uint64_t ms)
+{
+    return (uint32_t)min_u64(div_round_up(ms, settings->period_ms), INT32_MAX);
+}
+
+static void update_gauges(struct page_aging *aging)
+{
+    struct aging_gauges *gauges = aging->settings.gauges;
+
+    gauges->working_set_bytes = aging->ages.hot_pages * aging->memory->layout.page_bytes;
+    gauges->cold_store_bytes = aging->store ? cold_store_bytes(aging->store) : 0;
+}
+
+static int scan(struct page_aging *aging, uint64_t word, uint64_t words, struct vmm_error *err)
+{
+    uint64_t first = word * AGES_WORD_PAGES;
+
+    memset(aging->accessed + word, 0, words * sizeof(*aging->accessed));
+    return pager_watch_scan(aging->pager, first,
+                            min_u64(words * AGES_WORD_PAGES, aging->ages.pages - first),
+                            aging->accessed, err);
+}
+
+/* Arming a page that is armed already costs the guest nothing, so one call can span those. */
+static int arm(struct page_aging *aging, uint64_t word, uint64_t pages, struct vmm_error *err)
+{
+    uint64_t harmless = pages | ~aging->accessed[word];
+
+    while (pages) {
+        unsigned first = (unsigned)__builtin_ctzll(pages);
+        uint64_t batch = pages & word_mask(first, word_run(harmless, first));
+        unsigned end = AGES_WORD_PAGES - (unsigned)__builtin_clzll(batch);
+        int ret = pager_watch_arm(aging->pager, word * AGES_WORD_PAGES + first, end - first, err);
+
+        if (ret)
+            return ret;
+        ages_armed(&aging->ages, word, batch);
+        pages &= ~batch;
+    }
+    return 0;
+}
+
+static int age(struct aging_method *method, struct vmm_error *err)
+{
+    struct page_aging *aging = aging_of(method);
+    struct aging_gauges *gauges = aging->settings.gauges;
+    struct pager_stats stats;
+    int ret = 0;
+
+    ages_begin(&aging->ages);
+    for (uint64_t word = 0; !ret && word < aging->words && !gauges->stopping; word++) {
+        if (word % SCAN_WORDS == 0)
+            ret = scan(aging, word, min_u64(SCAN_WORDS, aging->words - word), err);
+        if (!ret)
+            ret = arm(aging, word, ages_observe(&aging->ages, word, aging->accessed[word]), err);
+    }
+    if (ret)
+        return ret;
+    ages_end(&aging->ages);
+    pager_get_stats(aging->pager, &stats, NULL);
+    backoff_update(&aging->backoff, stats.refaults, &aging->settings);
+    update_gauges(aging);
+    aging->memory->hot = aging->ages.hot;
+    aging->published = true;
+    gauges->known = true;
+    return 0;
+}
+
+static int open_store(struct page_aging *aging, struct vmm_error *err)
+{
+    struct cold_store_settings *settings = &aging->store_settings;
+
+    if (aging->store_failure.code)
+        return error_copy(err, &aging->store_failure);
+    if (aging->store)
+        return 0;
+    if (settings->fd < 0)
+        settings->fd = aging->own_store_fd = cold_store_open(COLD_STORE_DEFAULT_FOLDER, err);
+    if (settings->fd < 0)
+        return settings->fd;
+    return cold_store_create(settings->fd, aging->ages.pages, aging->memory->layout.page_bytes,
+                             settings->limit_bytes, &aging->store, err);
+}
+
+/* What the disk did not take is still in the page cache, for now, so it is fetched at once. */
+static void rescue_evicted_pages(struct page_aging *aging)
+{
+    for (uint64_t page = 0; page < aging->ages.pages && cold_store_bytes(aging->store);) {
+        enum page_kind kind;
+        uint64_t count = pager_classify(aging->pager, page,
+                                        min_u64(AGES_WORD_PAGES, aging->ages.pages - page), &kind);
+
+        if (kind == PAGE_ELSEWHERE && pager_hold(aging->pager, page, count) == 0)
+            pager_release(aging->pager, page, count);
+        page += count;
+    }
+}
+
+static int flush(struct page_aging *aging, struct vmm_error *err)
+{
+    if (!aging->store || aging->store_failure.code)
+        return 0;
+    if (cold_store_flush(aging->store, &aging->store_failure) == 0)
+        return 0;
+    rescue_evicted_pages(aging);
+    return error_copy(err, &aging->store_failure);
+}
+
+/* Of a run within one word, the pages that are still resident, because someone holds them. */
+static uint64_t find_kept(struct page_aging *aging, uint64_t page, uint64_t count)
+{
+    uint64_t kept = 0;
+
+    for (uint64_t end = page + count; page < end; page += count) {
+        enum page_kind kind;
+
+        count = pager_classify(aging->pager, page, end - page, &kind);
+        if (kind == PAGE_RESIDENT)
+            kept |= word_mask(page % AGES_WORD_PAGES, (unsigned)count);
+    }
+    return kept;
+}
+
+static int evict_word(struct page_aging *aging, struct sweep *sweep, struct vmm_error *err)
+{
+    uint64_t idle = ages_idle(&aging->ages, sweep->word, sweep->idle_passes);
+    int ret = 0;
+
+    /* The last pass may be a period old. */
+    if (idle && sweep->idle_passes) {
+        ret = scan(aging, sweep->word, 1, err);
+        idle &= ~aging->accessed[sweep->word];
+    }
+    while (!ret && idle && sweep->evicted_pages < sweep->wanted_pages) {
+        unsigned bit = (unsigned)__builtin_ctzll(idle);
+        uint64_t count = min_u64(word_run(idle, bit), sweep->wanted_pages - sweep->evicted_pages);
+        uint64_t first = sweep->word * AGES_WORD_PAGES + bit, evicted = 0;
+        uint64_t run = word_mask(bit, (unsigned)count);
+
+        ret = pager_evict(aging->pager, cold_store_interface(aging->store), first, count, &evicted,
+                          err);
+        if (!ret)
+            ages_settle(&aging->ages, sweep->word, run,
+                        evicted < count ? find_kept(aging, first, count) : 0);
+        sweep->evicted_pages += evicted;
+        idle &= ~run;
+    }
+    return ret;
+}
+
+/* Goes on from sweep->word, once round at most. */
+static int run_sweep(struct page_aging *aging, struct sweep *sweep, struct vmm_error *err)
+{
+    int ret = open_store(aging, err);
+
+    for (uint64_t i = 1; !ret && i <= aging->words && sweep->evicted_pages < sweep->wanted_pages;
+         i++) {
+        ret = evict_word(aging, sweep, err);
+        sweep->word = (sweep->word + 1) % aging->words;
+        if (!ret && cold_store_unflushed_bytes(aging->store) >= FLUSH_BYTES)
+            ret = flush(aging, err);
+        if (i % SCAN_WORDS == 0 &&
+            (aging->settings.gauges->stopping || monotonic_ns() >= sweep->deadline_ns))
+            break;
+    }
+    return ret;
+}
+
+static int finish_eviction(struct page_aging *aging, int result, struct vmm_error *err)
+{
+    int ret = flush(aging, err);
+
+    update_gauges(aging);
+    return ret ? ret : result;
+}
+
+/* A store that is full or broken stops eviction, and aging goes on. */
+static int trim(struct aging_method *method, uint64_t deadline_ns, struct vmm_error *err)
+{
+    struct page_aging *aging = aging_of(method);
+    const struct aging_settings *settings = &aging->settings;
+    struct sweep sweep = {
+        .idle_passes = passes_in(settings, settings->reclaim_after_ms << aging->backoff.level),
+        .wanted_pages = UINT64_MAX,
+        .word = aging->trim_word,
+        .deadline_ns = deadline_ns,
+    };
+    bool resting = aging->refused && aging->ages.now - aging->refused_at < aging->ages.window;
+    int ret = 0;
+
+    if (settings->reclaim_after_ms && !resting)
+        ret = run_sweep(aging, &sweep, err);
+    ret = finish_eviction(aging, ret, err);
+    aging->trim_word = sweep.word;
+    if (ret == -EBUSY || settings->gauges->stopping)
+        return 0;
+    if (ret && !aging->refused)
+        log_warning(settings->log, "eviction has stopped: %s", err->message);
+    if (ret)
+        aging->refused_at = aging->ages.now;
+    if (ret || sweep.evicted_pages)
+        aging->refused = ret != 0;
+    return 0;
+}
+
+static int reclaim(struct aging_method *method, uint64_t bytes, bool any, uint64_t *reclaimed_bytes,
+                   struct vmm_error *err)
+{
+    struct page_aging *aging = aging_of(method);
+    size_t page_bytes = aging->memory->layout.page_bytes;
+    struct sweep sweep = {.idle_passes = bytes ? aging->ages.now + 1 : aging->ages.window,
+                          .wanted_pages = bytes ? bytes / page_bytes : UINT64_MAX,
+                          .deadline_ns = DEADLINE_NEVER};
+    int ret = run_sweep(aging, &sweep, err);
+
+    /* The oldest go first. */
+    while (!ret && bytes && sweep.evicted_pages < sweep.wanted_pages && sweep.idle_passes > !any) {
+        sweep.idle_passes = (uint32_t)(sweep.idle_passes * UINT64_C(2) / 3);
+        ret = run_sweep(aging, &sweep, err);
+    }
+    *reclaimed_bytes = sweep.evicted_pages * page_bytes;
+    return finish_eviction(aging, ret, err);
+}
+
+static void destroy(struct aging_method *method)
+{
+    struct page_aging *aging = aging_of(method);
+
+    if (!aging->published)
+        free(aging->ages.hot);
+    ages_free(&aging->ages);
+    free(aging->accessed);
+    cold_store_destroy(aging->store);
+    close_fd(&aging->own_store_fd);
+    free(aging);
+}
+
+int page_aging_create(struct guest_memory *memory, const struct aging_settings *settings,
+                      const struct cold_store_settings *store, struct aging_method **method,
+                      struct vmm_error *err)
+{
+    uint64_t pages = memory->layout.pages;
+    struct page_aging *aging;
+    int ret = pager_watch_start(memory->pager, err);
+
+    if (ret)
+        return ret;
+    aging = malloc(sizeof(*aging));
+    if (!aging)
+        return error_no_memory(err);
+    *aging = (struct page_aging){
+        .method = {age, trim, reclaim, destroy},
+        .settings = *settings,
+        .memory = memory,
+        .pager = memory->pager,
+        .words = bitmap_words(pages),
+        .accessed = bitmap_new(pages),
+        .store_settings = *store,
+        .own_store_fd = -1,
+    };
+    ret = ages_init(&aging->ages, pages, settings->period_ms * NS_PER_MS,
+                    passes_in(settings, settings->window_ms), bitmap_new(pages), err);
+    if (!ret && (!aging->accessed || !aging->ages.hot))
+        ret = error_no_memory(err);
+    if (ret)
+        destroy(&aging->method);
+    else
+        *method = &aging->method;
+    return ret;
+}
+
+void page_aging_heat(struct guest_memory *memory, struct vmm_heat_cell *cells, size_t count)
+{
+    const uint64_t *hot = memory->hot;
+    uint64_t page = 0, page_bytes = memory->layout.page_bytes;
+
+    for (size_t i = 0; i < count; i++) {
+        uint64_t end = (i + 1) * memory->layout.pages / count;
+
+        cells[i] = (struct vmm_heat_cell){0};
+        while (page < end) {
+            enum page_kind kind;
+            uint64_t run = pager_classify(memory->pager, page, end - page, &kind);
+
+            if (kind == PAGE_RESIDENT) {
+                uint64_t used = hot ? bitmap_count(hot, page, page + run) : run;
+
+                cells[i].hot_bytes += used * page_bytes;
+                cells[i].cold_bytes += (run - used) * page_bytes;
+            } else if (kind == PAGE_ELSEWHERE) {
+                cells[i].evicted_bytes += run * page_bytes;
+            } else {
+                cells[i].unused_bytes += run * page_bytes;
+            }
+            page += run;
+        }
+    }
+}

@@ -1,0 +1,18 @@
+/* Aging page by page through the pager, with eviction to the cold store. It needs no KVM. */
+#pragma once
+
+#include "vmm/aging/method.h"
+#include "vmm/core/memory.h"
+
+struct cold_store_settings {
+    int fd; /* stays the caller's; -1 opens one in the default folder when it is first needed */
+    uint64_t limit_bytes;
+};
+
+/* Publishes memory->hot after the first pass. Destroy the method after the memory. */
+int page_aging_create(struct guest_memory *memory, const struct aging_settings *settings,
+                      const struct cold_store_settings *store, struct aging_method **method,
+                      struct vmm_error *err);
+
+/* As vmm_get_heat(), from any thread. Before the first pass all resident memory counts as hot. */
+void page_aging_heat(struct guest_memory *memory, struct vmm_heat_cell *cells, size_t count);

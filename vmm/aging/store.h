@@ -1,0 +1,40 @@
+/*
+ * The cold store keeps evicted pages in a file that has no name, compressed where that pays. The
+ * index and the checksums stay in memory, so the file has no format and dies with the process.
+ *
+ * One thread at a time saves and flushes. Any thread may fetch and forget, without a lock; the
+ * pager's page states order those calls for any one page.
+ */
+#pragma once
+
+#include "uffd/pager.h"
+
+#define COLD_STORE_DEFAULT_FOLDER "/var/tmp"
+
+struct cold_store;
+
+/* Makes the file, so that a bad folder shows before the guest boots. Returns it or an error. */
+int cold_store_open(const char *folder, struct vmm_error *err);
+
+/* Whether the file is itself in memory, so that only compression saves any. */
+bool cold_store_in_memory(int fd);
+
+/* `fd` stays the caller's. The file never outgrows `limit_bytes`, unless that is 0. */
+int cold_store_create(int fd, uint64_t pages, size_t page_bytes, uint64_t limit_bytes,
+                      struct cold_store **store, struct vmm_error *err);
+void cold_store_destroy(struct cold_store *store);
+
+/* A save is all or nothing, and fails with -ENOSPC when the store is full. */
+struct page_store *cold_store_interface(struct cold_store *store);
+
+/*
+ * Gives the host back the page cache and the disk blocks that the store no longer needs. After a
+ * failure the cache may hold the only good copy of what was saved.
+ */
+int cold_store_flush(struct cold_store *store, struct vmm_error *err);
+
+/* What has been saved since the last flush. */
+uint64_t cold_store_unflushed_bytes(const struct cold_store *store);
+
+/* Any thread. */
+uint64_t cold_store_bytes(const struct cold_store *store);
