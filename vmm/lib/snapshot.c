@@ -1,0 +1,49 @@
+/* The public calls for snapshots. */
+#include "vmm/snapshot/snapshot.h"
+
+#include "vmm/lib/handle.h"
+
+static int make_history(struct vmm *vm, struct vmm_error *err)
+{
+    int ret;
+
+    pthread_mutex_lock(&vm->machine->lock);
+    if (!vm->history)
+        vm->history = snapshot_history_new(vm->machine);
+    ret = vm->history ? 0 : error_no_memory(err);
+    pthread_mutex_unlock(&vm->machine->lock);
+    return ret;
+}
+
+int vmm_snapshot(struct vmm *vm, const struct vmm_snapshot *theirs, struct vmm_job **job,
+                 struct vmm_error *err)
+{
+    struct vmm_snapshot options;
+    int ret = abi_import(&options, theirs, err);
+
+    if (job)
+        *job = NULL;
+    if (!ret)
+        ret = make_history(vm, err);
+    return ret ? ret : snapshot_start(vm->history, &options, job, err);
+}
+
+int vmm_restore(struct vmm *vm, const struct vmm_restore *theirs, struct vmm_error *err)
+{
+    struct vmm_restore options;
+    int ret = abi_import(&options, theirs, err);
+
+    if (!ret)
+        ret = make_history(vm, err);
+    return ret ? ret : snapshot_restore(vm->history, &options, err);
+}
+
+int vmm_inspect(const char *path, bool verify, struct vmm_snapshot_info *theirs,
+                vmm_device_fn report, void *opaque, struct vmm_error *err)
+{
+    struct vmm_snapshot_info info;
+    int ret = path ? snapshot_inspect(path, verify, &info, report, opaque, err)
+                   : error_set(err, EINVAL, "give the path of a snapshot");
+
+    return ret || !theirs ? ret : abi_export(theirs, &info, err);
+}

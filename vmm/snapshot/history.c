@@ -1,0 +1,27 @@
+#include "vmm/snapshot/history.h"
+
+#include <stdlib.h>
+
+#include "vmm/snapshot/handler.h"
+#include "vmm/snapshot/prefetch.h"
+
+struct snapshot_history *snapshot_history_new(struct machine *machine)
+{
+    struct snapshot_history *history = calloc(1, sizeof(*history));
+
+    if (history)
+        history->machine = machine;
+    return history;
+}
+
+void snapshot_history_free(struct snapshot_history *history)
+{
+    if (!history)
+        return;
+    prefetcher_stop(history->prefetcher);
+    handler_disconnect(history->handler);
+    if (history->changed.pages)
+        dirty_close(&history->machine->memory->dirty, &history->changed);
+    image_put(history->flat);
+    free(history);
+}

@@ -1,0 +1,156 @@
+/* Describes a snapshot, and checks every byte of it and of its bases. It needs no KVM. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "vmm/base/bitmap.h"
+#include "vmm/snapshot/image.h"
+#include "vmm/snapshot/parallel.h"
+#include "vmm/snapshot/record.h"
+#include "vmm/snapshot/snapshot.h"
+
+#define ZERO_STEP_BYTES (256 * KIB)
+
+/* A mapped load trusts that what is not stored reads as zeros. */
+static int verify_zeros(const struct layer *layer, uint64_t offset, uint64_t end, uint8_t *buffer,
+                        struct vmm_error *err)
+{
+    while (offset < end) {
+        off_t data = lseek(layer->fd, (off_t)offset, SEEK_DATA);
+        size_t length;
+        int ret;
+
+        offset = data < 0 ? offset : (uint64_t)data;
+        if (offset >= end)
+            break;
+        length = min_u64(end - offset, ZERO_STEP_BYTES);
+        ret = layer_pread(layer, buffer, length, offset, err);
+        if (ret)
+            return ret;
+        if (!is_all_zero(buffer, length))
+            return error_set(err, EBADMSG,
+                             "%s: damaged: it has data near byte %" PRIu64 " where zeros belong",
+                             layer->path, offset);
+        offset += length;
+    }
+    return 0;
+}
+
+static int verify_pages(struct layer *layer, uint64_t first, uint64_t count,
+                        const uint64_t *entries, uint8_t *buffer, struct vmm_error *err)
+{
+    size_t page_bytes = layer->metadata.page_bytes;
+    int ret = 0;
+
+    for (uint64_t i = 0, end; i < count && !ret; i = end) {
+        bool stored = entries && entries[i] > ENTRY_ZERO;
+
+        end = entries ? i + 1 : count;
+        while (end < count && (entries[end] > ENTRY_ZERO) == stored)
+            end++;
+        ret = stored ? layer_read(layer, first + i, end - i, buffer, err)
+                     : verify_zeros(layer, layer->memory_offset + (first + i) * page_bytes,
+                                    layer->memory_offset + (first + end) * page_bytes, buffer, err);
+    }
+    return ret;
+}
+
+static int verify_block(void *opaque, uint64_t first, uint64_t count, uint8_t *buffer,
+                        struct vmm_error *err)
+{
+    struct layer *layer = opaque;
+    uint64_t block = first / TABLE_BLOCK_PAGES;
+    uint64_t offset = layer->layout.table_offset + block * TABLE_BLOCK_BYTES;
+    const uint64_t *entries;
+    int ret = layer_block(layer, block, &entries, err);
+
+    if (!ret && !entries)
+        ret = verify_zeros(layer, offset, offset + TABLE_BLOCK_BYTES, buffer, err);
+    if (!ret && first == 0)
+        ret = verify_zeros(layer, SNAPSHOT_HEADER_BYTES, SNAPSHOT_MEMORY_OFFSET, buffer, err);
+    if (ret || layer->metadata.separate_memory)
+        return ret;
+    return verify_pages(layer, first, count, entries, buffer, err);
+}
+
+static int verify_layer(struct layer *layer, struct vmm_error *err)
+{
+    struct parallel_work work = {
+        .threads = parallel_threads(),
+        .pages = layer->metadata.pages,
+        .chunk_pages = TABLE_BLOCK_PAGES,
+        .buffer_bytes = TABLE_BLOCK_PAGES * layer->metadata.page_bytes,
+        .run = verify_block,
+        .opaque = layer,
+    };
+    uint64_t *record = record_read_carried(layer);
+    bool sound = record || !layer->metadata.has_record;
+
+    free(record);
+    if (!sound)
+        return error_set(err, EBADMSG,
+                         "%s: damaged: its prefetch record fails its checksum, so a restore will "
+                         "ignore that",
+                         layer->path);
+    return parallel_run(&work, err);
+}
+
+static void describe(const struct layer *layer, struct vmm_snapshot_info *info)
+{
+    const struct snapshot_metadata *metadata = &layer->metadata;
+    char path[PATH_MAX];
+    uint64_t *record = record_load(layer, realpath(layer->path, path) ? path : layer->path);
+
+    *info = (struct vmm_snapshot_info){
+        .size = sizeof(*info),
+        .format_version = layer->version,
+        .created_unix_ms = metadata->created_unix_ms,
+        .cpus = layer->shape.cpus,
+        .page_bytes = metadata->page_bytes,
+        .memory_bytes = layer->layout.memory_bytes,
+        .stored_bytes = metadata->stored_pages * metadata->page_bytes,
+        .separate_memory = metadata->separate_memory,
+    };
+    id_format(&metadata->id, info->id);
+    if (metadata->base_path[0])
+        id_format(&metadata->base_id, info->base_id);
+    snprintf(info->base_path, sizeof(info->base_path), "%s", metadata->base_path);
+    text_sanitize(info->base_path);
+    snprintf(info->arch, sizeof(info->arch), "%s", layer->shape.arch);
+    if (record)
+        info->prefetch_bytes = bitmap_count(record, 0, metadata->pages) * metadata->page_bytes;
+    free(record);
+}
+
+static int verify_chain(const char *path, struct vmm_error *err)
+{
+    struct image *image = NULL;
+    int ret = image_open(path, &image, err);
+
+    for (unsigned i = 0; !ret && i < image->depth; i++)
+        ret = verify_layer(image->layers[i], err);
+    image_put(image);
+    return ret;
+}
+
+int snapshot_inspect(const char *path, bool verify, struct vmm_snapshot_info *info,
+                     vmm_device_fn report, void *opaque, struct vmm_error *err)
+{
+    struct state *shape = NULL, *state = NULL;
+    struct layer *layer;
+    int ret = layer_open(path, &layer, err);
+
+    if (ret)
+        return ret;
+    describe(layer, info);
+    ret = layer_parse(layer, &layer->metadata.shape, &shape, err);
+    if (!ret)
+        ret = layer_parse(layer, &layer->metadata.state, &state, err);
+    if (!ret && report)
+        ret = devices_describe_shape(shape, report, opaque, err);
+    state_free(shape);
+    state_free(state);
+    layer_close(layer);
+    return ret || !verify ? ret : verify_chain(path, err);
+}

@@ -1,0 +1,52 @@
+/* One snapshot file, open for reading. Nothing in it is trusted. Any thread, once it is open. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "vmm/machine/machine.h"
+#include "vmm/snapshot/format.h"
+
+struct layer {
+    char *path;
+    int fd;
+    uint32_t version;
+    struct state *sections; /* holds the metadata's blobs */
+    struct snapshot_metadata metadata;
+    struct snapshot_layout layout;
+    struct machine_shape shape;
+    uint64_t *_Atomic *blocks; /* of the table, as far as they have been read */
+
+    /* The flat memory image: in this file, in another, with the embedder, or not given (-1). */
+    const char *memory_path;
+    int memory_fd;
+    uint64_t memory_offset;
+    vmm_page_source_fn page_source;
+    void *page_source_opaque;
+};
+
+/* Opens a regular file for reading, and nothing else. Returns it or a negative errno. */
+int open_regular(const char *path, uint64_t *size_bytes, struct vmm_error *err);
+
+/* Checks the header and the metadata. Every error here and below names the file. */
+int layer_open(const char *path, struct layer **layer, struct vmm_error *err);
+void layer_close(struct layer *layer);
+
+/* A table block's entries, or NULL if they are all ENTRY_INHERITED. */
+int layer_block(struct layer *layer, uint64_t block, const uint64_t **entries,
+                struct vmm_error *err);
+
+/* Checks the contents of pages that the layer stores. */
+int layer_check(struct layer *layer, uint64_t first, uint64_t count, const uint8_t *data,
+                struct vmm_error *err);
+
+/* Reads pages that the layer stores, and checks them. */
+int layer_read(struct layer *layer, uint64_t first, uint64_t count, uint8_t *data,
+               struct vmm_error *err);
+
+/* pread_exact() on the file itself. */
+int layer_pread(const struct layer *layer, void *buffer, size_t length, uint64_t offset,
+                struct vmm_error *err);
+
+/* Parses `metadata.shape` or `metadata.state`. */
+int layer_parse(const struct layer *layer, const struct blob *blob, struct state **state,
+                struct vmm_error *err);

@@ -1,0 +1,181 @@
+/* Fills an empty machine from a snapshot, by one of the three loads or an outside handler. */
+#include "vmm/snapshot/handler.h"
+#include "vmm/snapshot/history.h"
+#include "vmm/snapshot/parallel.h"
+#include "vmm/snapshot/prefetch.h"
+
+struct restore {
+    struct snapshot_history *history;
+    struct machine *machine;
+    const struct vmm_restore *options;
+    struct image *image;
+    struct lazy_source *lazy;
+    const struct layer *mapped; /* whose pages are in memory without being copied */
+};
+
+static int copy_extent(struct guest_memory *memory, const struct extent *extent,
+                       struct vmm_error *err)
+{
+    uint8_t *host = memory->layout.base + extent->first * memory->layout.page_bytes;
+    int ret;
+
+    /* Discarding from a mapped file takes a VMA, which a small range is not worth. */
+    if (extent->zero && extent->count == memory->layout.huge_pages) {
+        ret = pager_discard(memory->pager, extent->first, extent->count);
+        return ret ? error_code(err, ret, "cannot clear guest memory") : 0;
+    }
+    ret = pager_hold(memory->pager, extent->first, extent->count);
+    if (ret)
+        return error_code(err, ret, "cannot fill guest memory");
+    if (extent->zero)
+        memset(host, 0, extent->count * memory->layout.page_bytes);
+    else
+        ret = layer_read(extent->layer, extent->first, extent->count, host, err);
+    pager_release(memory->pager, extent->first, extent->count);
+    return ret;
+}
+
+static int copy_chunk(void *opaque, uint64_t first, uint64_t count, uint8_t *buffer,
+                      struct vmm_error *err)
+{
+    struct restore *restore = opaque;
+    struct extent extent;
+    int ret = 0;
+
+    (void)buffer;
+    if (machine_state(restore->machine) == VMM_STATE_EXITED)
+        return error_set(err, ECANCELED, "the VM was stopped before it started");
+    for (uint64_t end = first + count; first < end && !ret; first += extent.count) {
+        ret = image_extent(restore->image, first, end, &extent, err);
+        if (!ret && (restore->mapped ? extent.layer != restore->mapped : !extent.zero))
+            ret = copy_extent(restore->machine->memory, &extent, err);
+    }
+    return ret;
+}
+
+static int copy_memory(struct restore *restore, struct vmm_error *err)
+{
+    const struct pager_layout *layout = &restore->machine->memory->layout;
+    struct parallel_work work = {
+        .spawner = &restore->machine->spawner,
+        .threads = parallel_threads(),
+        .pages = layout->pages,
+        .chunk_pages = layout->huge_pages,
+        .run = copy_chunk,
+        .opaque = restore,
+    };
+
+    return parallel_run(&work, err);
+}
+
+/* Diffs are copied over the full snapshot, since mapping scattered pages would exhaust VMAs. */
+static int map_memory(struct restore *restore, struct vmm_error *err)
+{
+    const struct layer *root = image_root(restore->image);
+    int ret =
+        pager_map_file(restore->machine->memory->pager, root->memory_fd, root->memory_offset, err);
+
+    restore->mapped = root;
+    return ret || restore->image->depth == 1 ? ret : copy_memory(restore, err);
+}
+
+static int attach_memory(struct restore *restore, struct vmm_error *err)
+{
+    const struct vmm_restore *options = restore->options;
+    struct guest_memory *memory = restore->machine->memory;
+
+    if (options->uffd_socket)
+        return handler_connect(restore->machine, options->uffd_socket, &restore->history->handler,
+                               err);
+    if (options->load == VMM_LOAD_MAP)
+        return map_memory(restore, err);
+    if (options->load == VMM_LOAD_EAGER)
+        return copy_memory(restore, err);
+    return lazy_attach(memory->pager, restore->image,
+                       options->no_prefetch ? 0 : prefetch_limit_pages(&memory->layout),
+                       &restore->lazy, err);
+}
+
+static int load(struct restore *restore, struct vmm_error *err)
+{
+    const struct layer *layer = restore->image->layers[0];
+    struct state *shape = NULL, *state = NULL;
+    int ret = layer_parse(layer, &layer->metadata.shape, &shape, err);
+
+    if (!ret)
+        ret = layer_parse(layer, &layer->metadata.state, &state, err);
+    if (!ret)
+        ret = machine_assemble(restore->machine, shape, err);
+    if (!ret)
+        ret = state_check_all_read(shape, err);
+    if (!ret)
+        ret = attach_memory(restore, err);
+    if (!ret)
+        ret = machine_load(restore->machine, state, WAKE_RESTORED, err);
+    state_free(shape);
+    state_free(state);
+    return ret;
+}
+
+static int start(struct restore *restore, struct vmm_error *err)
+{
+    struct snapshot_history *history = restore->history;
+    const struct snapshot_metadata *metadata = &restore->image->layers[0]->metadata;
+    int ret;
+
+    history->origin = history->latest = metadata->id;
+    if (metadata->separate_memory)
+        history->flat = image_get(restore->image);
+    ret = machine_start(restore->machine, restore->options->paused, err);
+    if (!ret && restore->lazy && !restore->options->no_prefetch)
+        history->prefetcher = prefetcher_start(restore->machine, restore->lazy);
+    return ret;
+}
+
+static int check_options(const struct machine *machine, const struct vmm_restore *options,
+                         struct vmm_error *err)
+{
+    enum vmm_backend backend = machine->config.backend;
+
+    if (!options->path)
+        return error_set(err, EINVAL, "give the path of a snapshot");
+    if ((unsigned)options->load > VMM_LOAD_EAGER)
+        return error_set(err, EINVAL, "there is no such way to load a snapshot");
+    if (!!options->memory_path + !!options->uffd_socket + !!options->page_source > 1)
+        return error_set(err, EINVAL,
+                         "give only one of a memory file, a handler's socket and a page source");
+    if (options->uffd_socket && options->load != VMM_LOAD_LAZY)
+        return error_set(err, EINVAL, "an outside page-fault handler can only load lazily");
+    if (options->page_source && options->load == VMM_LOAD_MAP)
+        return error_set(err, EINVAL, "a page source cannot be mapped; load it lazily or eagerly");
+    if (options->load == VMM_LOAD_MAP &&
+        (backend == VMM_BACKEND_MEMFD || backend == VMM_BACKEND_HUGETLB))
+        return error_set(err, EINVAL,
+                         "a mapped snapshot is its own memory backend; load it lazily or eagerly");
+    if (machine->paging.exits && (options->uffd_socket || options->load != VMM_LOAD_LAZY))
+        return error_set(err, EINVAL, "exit mode applies only to a lazy load through vmm's pager");
+    return 0;
+}
+
+int snapshot_restore(struct snapshot_history *history, const struct vmm_restore *options,
+                     struct vmm_error *err)
+{
+    struct restore restore = {.history = history, .machine = history->machine, .options = options};
+    struct vmm_error error;
+    int ret = check_options(restore.machine, options, err);
+
+    if (!ret)
+        ret = machine_reserve(restore.machine, false, err);
+    if (ret)
+        return ret;
+    if (image_open(options->path, &restore.image, &error) ||
+        image_set_memory(restore.image, options, &error) || load(&restore, &error) ||
+        start(&restore, &error)) {
+        machine_fail(restore.machine, &error);
+        /* If the pager failed first, it has the cause and this is only the symptom. */
+        machine_wait(restore.machine, 0, NULL, &error);
+        ret = error_copy(err, &error);
+    }
+    image_put(restore.image);
+    return ret;
+}

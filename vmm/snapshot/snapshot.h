@@ -1,0 +1,24 @@
+/* Snapshots, as the public calls see them (docs/snapshots.md). Control threads only. */
+#pragma once
+
+#include "vmm/machine/machine.h"
+
+/* What a VM keeps from its restore and its latest snapshot. */
+struct snapshot_history;
+
+/* NULL if out of memory. */
+struct snapshot_history *snapshot_history_new(struct machine *machine);
+
+/* After the machine has exited and its job has been joined, and before it is destroyed. */
+void snapshot_history_free(struct snapshot_history *history);
+
+int snapshot_start(struct snapshot_history *history, const struct vmm_snapshot *options,
+                   struct vmm_job **job, struct vmm_error *err);
+
+/* Fills an empty machine and starts it. A failure after the options are checked ends the machine.
+ */
+int snapshot_restore(struct snapshot_history *history, const struct vmm_restore *options,
+                     struct vmm_error *err);
+
+int snapshot_inspect(const char *path, bool verify, struct vmm_snapshot_info *info,
+                     vmm_device_fn report, void *opaque, struct vmm_error *err);

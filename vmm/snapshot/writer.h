@@ -1,0 +1,45 @@
+/* Writes one snapshot. Any thread may use `sink`; the rest is for one control thread. */
+#pragma once
+
+#include "vmm/snapshot/image.h"
+#include "vmm/snapshot/staged.h"
+
+struct writer_config {
+    const char *path;
+    const char *memory_path; /* NULL keeps memory in the snapshot */
+    /*
+     * Pages with the checksum they have here are not stored. Without `memory_path` the result is a
+     * diff. With it, it is a full snapshot whose memory file must be merged over the base's.
+     */
+    struct image *base;
+    uint32_t page_bytes;
+    uint64_t pages;
+};
+
+/* Starts zeroed. */
+struct writer {
+    struct page_sink sink; /* takes each page at most once; one that it never gets is unchanged */
+    struct snapshot_metadata metadata;
+    _Atomic uint64_t stored_pages;
+
+    struct image *base;
+    uint64_t *table;
+    struct staged_file file, memory_file;
+    struct staged_file *memory; /* one of those two */
+    uint64_t memory_offset;
+};
+
+int writer_open(struct writer *writer, const struct writer_config *config, struct vmm_error *err);
+
+/* Any thread. Starts sending a range to the disk, so that less is left for the end. */
+void writer_write_behind(struct writer *writer, uint64_t first, uint64_t count);
+
+/* Writes the rest and waits for the disk. `hot` is the prefetch record, or NULL. */
+int writer_finish(struct writer *writer, struct state *shape, struct state *state,
+                  const uint64_t *hot, struct vmm_error *err);
+
+/* Puts the finished snapshot in its place. */
+int writer_publish(struct writer *writer, struct vmm_error *err);
+
+/* Leaves nothing behind of a snapshot that was not published. */
+void writer_close(struct writer *writer);
