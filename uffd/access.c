@@ -41,7 +41,7 @@ static int discard_claimed(struct pager *pager, struct span span, enum place pla
     pthread_rwlock_rdlock(&queue->gate);
     if (pager->stopped && place != PLACE_HERE)
         ret = error_stopped(NULL);
-    else if (pager->capture.sink && capture_owes(pager, span))
+    else if (capture_owes(pager, span))
         ret = -EAGAIN;
     else
         ret = backing_drop(pager, span);
@@ -186,7 +186,7 @@ static int read_elsewhere(struct pager *pager, const struct reading *reading, st
         uint64_t first = pages_in(pager, span->first);
 
         ret = fault_fetch(lane, *span, place, NULL, lane->small, zero, err);
-        if (place == PLACE_ABSENT && pager->source->prefilled)
+        if (!ret && place == PLACE_ABSENT && pager->source->prefilled)
             data = backing_view(pager, span->first);
         for (uint64_t i = 0; !ret && i < pages_in(pager, span_length(*span)); i++)
             copy_out(pager, reading, first + i, 1,

@@ -172,6 +172,8 @@ static int drop_over_file(struct pager *pager, struct span span)
 
 int backing_drop(struct pager *pager, struct span span)
 {
+    if (span_length(span) < pager->block_units)
+        block_of(pager, span.first)->split = true;
     if (pager->file_mapped)
         return drop_over_file(pager, span);
     if (!pager->alias)

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "uffd/kernel.h"
 #include "uffd/pager.h"
 #include "uffd/table.h"
 #include "vmm/base/bitmap.h"
@@ -25,7 +26,13 @@ struct queue {
     /* Only their sums over all queues mean anything. */
     _Atomic uint64_t absent_units, evicted_units;
     _Atomic uint64_t installed_units, system_calls;
-    _Atomic unsigned readers; /* that have not been told to end */
+    unsigned readers; /* that were started */
+};
+
+/* What has happened to a block since it was last whole. Only speed depends on it. */
+struct block {
+    _Atomic uint8_t faults;
+    atomic_bool split; /* it has a page table, so a huge page cannot be moved in */
 };
 
 /* What one thread needs to serve a fault without allocating. */
@@ -66,7 +73,7 @@ struct pager {
     unsigned modes; /* as registered; changed with every gate closed */
     struct pager_features features;
     uint8_t *doorbells, *stages;
-    _Atomic uint8_t *block_faults;
+    struct block *blocks;
     struct lane *_Atomic lanes; /* NULL until the queues have started */
     pthread_mutex_t shared_lane;
 
@@ -80,7 +87,7 @@ struct pager {
     pthread_mutex_t control_lock; /* the ager and a job are both control threads */
     pthread_mutex_t aging_lock;
     unsigned aging_suspended;
-    bool watching;
+    atomic_bool watching;
     _Atomic uint64_t evictions; /* goes up before memory with contents becomes a hole */
 };
 
@@ -133,6 +140,23 @@ static inline struct queue *queue_of(const struct pager *pager, uint64_t unit)
     return &pager->queues[unit / pager->stripe_units % pager->config.queues];
 }
 
+/* The same for one stripe, which is as far as a call to a userfaultfd reaches. */
+static inline struct span within_stripe(const struct pager *pager, struct span span)
+{
+    return (struct span){span.first,
+                         min_u64(span.end, group_of(pager, span.first, pager->stripe_units).end)};
+}
+
+static inline struct block *block_of(const struct pager *pager, uint64_t unit)
+{
+    return &pager->blocks[unit / pager->block_units];
+}
+
+static inline size_t block_bytes(const struct pager *pager)
+{
+    return pager->block_units * pager->unit_bytes;
+}
+
 static inline void count_up(_Atomic uint64_t *counter, uint64_t amount)
 {
     atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
@@ -180,11 +204,43 @@ void backing_end_view(const struct pager *pager, struct span span);
 int queues_start(struct pager *pager, struct vmm_error *err);
 void queues_stop(struct pager *pager);
 
+/* Control. The same, for a user of write protection. -ENOTSUP says why there is none. */
+int protection_start(struct pager *pager, struct vmm_error *err);
+
 /* Control. Registers memory for what the source, the store, the capture and watching now need. */
 int queues_register(struct pager *pager, struct vmm_error *err);
 
 void gates_close(struct pager *pager);
 void gates_open(struct pager *pager);
+
+/* ---- install.c ---- */
+
+/* Pages for claimed units, as a source or a stage gives them. */
+struct delivery {
+    struct span span;
+    enum place from;
+    uint8_t *data;        /* NULL if they are in the alias already */
+    const uint64_t *zero; /* by page; NULL if all are zeros */
+    uint64_t zero_offset; /* the bit of the first page */
+    bool demand;          /* the guest is about to use them */
+};
+
+/* Whether a span could arrive as one huge page. */
+bool install_can_move(const struct pager *pager, struct span span);
+
+/* Writes out the pages that were only marked as zeros, so that the span can be used as one. */
+void install_write_zeros(const struct pager *pager, const struct delivery *delivery);
+
+/* Puts the pages in place and ends the claim. A failure ends the guest. */
+int install_claimed(struct pager *pager, const struct delivery *delivery, struct vmm_error *err);
+
+/* One counted uffd_fill(), within a stripe. */
+int64_t install_once(struct pager *pager, enum uffd_fill how, struct span span, const void *from);
+
+/* Repeats that until `span` is empty or the kernel refuses its first unit. */
+int install_fill(struct pager *pager, enum uffd_fill how, struct span *span, const uint8_t *from);
+
+int protect_span(struct pager *pager, struct span span, bool protect);
 
 /* ---- fault.c ---- */
 
@@ -205,7 +261,7 @@ static inline struct lane *shared_lane(const struct pager *pager)
 
 /* ---- prefetch.c ---- */
 
-/* What to bring in for a fault on `unit`, within its block. */
+/* What to bring in for a fault on `unit`, within its block. The caller has claimed `unit`. */
 struct span prefetch_window(struct pager *pager, uint64_t unit, enum place place);
 
 /* ---- capture.c ---- */

@@ -1,1 +1,2 @@
-lib_sources += files('access.c', 'backing.c', 'kernel.c', 'pager.c', 'table.c')
+lib_sources += files('access.c', 'aging.c', 'backing.c', 'capture.c', 'fault.c', 'install.c',
+  'kernel.c', 'pager.c', 'prefetch.c', 'queues.c', 'source.c', 'table.c')

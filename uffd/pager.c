@@ -51,7 +51,9 @@ static int create_queues(struct pager *pager)
     pthread_rwlockattr_t writers_first;
 
     pager->queues = aligned_alloc(CACHE_LINE_BYTES, bytes);
-    if (!pager->queues)
+    pager->blocks =
+        calloc(div_round_up(pager->layout.pages, pager->layout.huge_pages), sizeof(*pager->blocks));
+    if (!pager->queues || !pager->blocks)
         return -ENOMEM;
     memset(pager->queues, 0, bytes);
     pthread_rwlockattr_init(&writers_first);
@@ -136,6 +138,7 @@ void pager_destroy(struct pager *pager)
     backing_destroy(pager);
     table_destroy(&pager->table);
     free(pager->capture.owed);
+    free(pager->blocks);
     free(pager->queues);
     free(pager);
 }

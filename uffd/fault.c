@@ -1,0 +1,276 @@
+/* Serving a fault, on a handler's thread, a vCPU's or the monitor's. */
+#include <string.h>
+#include <sys/mman.h>
+
+#include "uffd/internal.h"
+
+/* What a write during a capture saves and unprotects, unless that would split a huge page. */
+#define UNPROTECT_UNITS 32
+
+int fault_fetch(struct lane *lane, struct span span, enum place place, const uint64_t *wanted_unit,
+                uint8_t *data, uint64_t *zero, struct vmm_error *err)
+{
+    struct pager *pager = lane->pager;
+    struct page_store *store = pager->store;
+    struct page_source *source = place == PLACE_ABSENT ? pager->source : &store->source;
+    struct page_fetch fetch = {
+        .lane = lane->index,
+        .first = pages_in(pager, span.first),
+        .count = pages_in(pager, span_length(span)),
+        .demand = wanted_unit != NULL,
+        .wanted = pages_in(pager, wanted_unit ? *wanted_unit : span.first),
+        .data = data,
+        .zero = zero,
+    };
+    struct vmm_error error;
+    int ret;
+
+    if (pager->stopped)
+        return error_stopped(err);
+    memset(zero, 0, bitmap_words(fetch.count) * sizeof(*zero));
+    error.message[0] = '\0';
+    ret = source->fetch(source, &fetch, &error);
+    if (!ret)
+        return 0;
+    if (!error.message[0])
+        error_write_errno(&error, error_negative(ret), "cannot fetch a page of guest memory");
+    error.code = error_negative(ret);
+    pager_fail(pager, &error);
+    return error_copy(err, &error);
+}
+
+static struct span claim_one(struct pager *pager, uint64_t unit, enum place place)
+{
+    return table_claim(&pager->table, unit, (struct span){unit, unit + 1},
+                       (struct claim){place, .mark = place == PLACE_HERE ? 0 : UNIT_ARRIVING});
+}
+
+/* Extends the claim on `unit` as far into `window` as it goes. */
+static struct span widen(struct pager *pager, uint64_t unit, struct span window, enum place place)
+{
+    struct claim claim = {place, .mark = place == PLACE_HERE ? 0 : UNIT_ARRIVING};
+    struct span got = {unit, unit + 1};
+
+    if (window.end > got.end)
+        got.end =
+            table_claim(&pager->table, got.end, (struct span){got.end, window.end}, claim).end;
+    if (window.first < unit) {
+        struct span before =
+            table_claim(&pager->table, unit - 1, (struct span){window.first, unit}, claim);
+
+        got.first = span_length(before) ? before.first : unit;
+    }
+    return got;
+}
+
+static void count_fault(struct lane *lane, enum place place)
+{
+    count_up(&lane->faults, 1);
+    if (lane->queue)
+        count_up(&lane->handovers, 1);
+    if (place == PLACE_EVICTED)
+        count_up(&lane->refaults, 1);
+}
+
+/* Brings in the claimed first unit of `wanted`, and more. `*zeros` says that it was not written. */
+static int bring(struct lane *lane, struct span wanted, enum place place, bool *zeros,
+                 struct vmm_error *err)
+{
+    struct pager *pager = lane->pager;
+    uint64_t zero[BLOCK_MAP_WORDS], start_ns = monotonic_ns();
+    struct span window =
+        pager->stopped ? within_block(pager, wanted) : prefetch_window(pager, wanted.first, place);
+    struct delivery delivery = {.from = place, .zero = zero, .demand = true};
+    int ret;
+
+    count_fault(lane, place);
+    window.end = max_u64(window.end, within_block(pager, wanted).end);
+    delivery.span = widen(pager, wanted.first, window, place);
+    delivery.data = install_can_move(pager, delivery.span) ? lane->huge : lane->small;
+    ret = fault_fetch(lane, delivery.span, place, &wanted.first, delivery.data, zero, err);
+    if (ret) {
+        publish(pager, delivery.span, place, place, 0);
+        return ret;
+    }
+    if (place == PLACE_ABSENT && pager->source->prefilled)
+        delivery.data = NULL;
+    *zeros = bitmap_test(zero, pages_in(pager, wanted.first - delivery.span.first));
+    ret = install_claimed(pager, &delivery, err);
+    histogram_add(&lane->latency_ns, monotonic_ns() - start_ns);
+    return ret;
+}
+
+static void wake(struct pager *pager, uint64_t unit)
+{
+    struct queue *queue = queue_of(pager, unit);
+
+    count_up(&queue->system_calls, 1);
+    uffd_wake(queue->fd, address_of(pager, unit), pager->unit_bytes);
+}
+
+/* Makes the access fail, where closing the userfaultfd would hand it zeros. */
+static void refuse(struct pager *pager, uint64_t unit)
+{
+    int64_t done = pager->features.poison
+                       ? install_once(pager, FILL_POISON, (struct span){unit, unit + 1}, NULL)
+                       : -ENOTSUP;
+
+    if (done < 0 && done != -EEXIST)
+        mprotect(address_of(pager, unit), pager->unit_bytes, PROT_NONE);
+    wake(pager, unit);
+}
+
+static bool is_hole(struct pager *pager, struct span span)
+{
+    uint64_t data[BLOCK_MAP_WORDS];
+
+    backing_find_data(pager, span, data);
+    return !bitmap_count(data, 0, span_length(span));
+}
+
+/* Fills the hole at `unit`, and those after it in the claimed span up to the first page. */
+static int64_t fill_hole(struct lane *lane, uint64_t unit, struct span span, bool write)
+{
+    struct pager *pager = lane->pager;
+
+    if (write && install_can_move(pager, span) && is_hole(pager, span)) {
+        memset(lane->huge, 0, block_bytes(pager));
+        if (install_once(pager, FILL_MOVE, span, lane->huge) == (int64_t)block_bytes(pager))
+            return 0;
+    }
+    span.first = unit;
+    if (pager->config.backing != PAGER_HUGETLB)
+        return install_once(pager, FILL_ZERO, span, NULL);
+    memset(lane->small, 0, pager->unit_bytes);
+    return install_once(pager, FILL_COPY, span, lane->small);
+}
+
+static struct span window_here(struct pager *pager, uint64_t unit, uint64_t flags)
+{
+    bool huge = pager->config.backing == PAGER_ANON_THP;
+
+    if (flags & UFFD_PAGEFAULT_FLAG_WP)
+        return group_of(pager, unit,
+                        huge ? pager->block_units : min_u64(UNPROTECT_UNITS, pager->block_units));
+    if (flags & UFFD_PAGEFAULT_FLAG_MINOR)
+        return (struct span){unit, unit + 1};
+    return huge ? group_of(pager, unit, pager->block_units)
+                : prefetch_window(pager, unit, PLACE_HERE);
+}
+
+/* A claimed unit that is here faults if it is protected, unmapped or a hole. Ends the claim. */
+static void serve_here(struct lane *lane, uint64_t unit, uint64_t flags)
+{
+    struct pager *pager = lane->pager;
+    struct queue *queue = queue_of(pager, unit);
+    struct span span = widen(pager, unit, window_here(pager, unit, flags), PLACE_HERE);
+    bool hole = !(flags & (UFFD_PAGEFAULT_FLAG_WP | UFFD_PAGEFAULT_FLAG_MINOR));
+    int64_t ret = -ENOENT;
+
+    pthread_rwlock_rdlock(&queue->gate);
+    capture_save_in_place(pager, span);
+    if (flags & UFFD_PAGEFAULT_FLAG_WP)
+        ret = protect_span(pager, span, false);
+    else if (!hole)
+        ret = install_once(pager, FILL_CONTINUE, span, NULL);
+    else if (pager->modes & UFFDIO_REGISTER_MODE_MISSING)
+        ret = fill_hole(lane, unit, span, flags & UFFD_PAGEFAULT_FLAG_WRITE);
+    pthread_rwlock_unlock(&queue->gate);
+
+    if (ret == -ENOMEM || ret == -ENOSPC) {
+        struct vmm_error error;
+
+        error_write_errno(&error, (int)ret, "the host has no page to give to the guest");
+        pager_fail(pager, &error);
+        refuse(pager, unit);
+    } else if (ret < 0) {
+        /* The message is stale: the page or the registration has changed since. */
+        wake(pager, unit);
+    }
+    publish(pager, span, PLACE_HERE, PLACE_HERE, hole ? UNIT_FETCHED : 0);
+}
+
+void fault_serve(struct lane *lane, uint64_t unit, uint64_t flags)
+{
+    struct pager *pager = lane->pager;
+
+    for (;;) {
+        enum place place = place_of(table_load(&pager->table, unit));
+        struct span own = claim_one(pager, unit, place);
+        bool zeros = false;
+
+        if (!span_length(own)) {
+            if (!table_defer_fault(&pager->table, unit))
+                continue;
+            if (place != PLACE_HERE)
+                count_fault(lane, place);
+        } else if (place == PLACE_HERE) {
+            serve_here(lane, unit, flags);
+        } else if (pager->stopped) {
+            refuse(pager, unit);
+            publish(pager, own, place, place, 0);
+        } else if (bring(lane, own, place, &zeros, NULL) || zeros) {
+            /* Nothing has woken the waiter yet. */
+            flags &= UFFD_PAGEFAULT_FLAG_WRITE;
+            continue;
+        }
+        return;
+    }
+}
+
+int fault_for_monitor(struct pager *pager, struct span wanted)
+{
+    bool zeros;
+    int ret = 0;
+
+    pthread_mutex_lock(&pager->shared_lane);
+    enum place place = place_of(table_load(&pager->table, wanted.first));
+    if (place != PLACE_HERE && span_length(claim_one(pager, wanted.first, place)))
+        ret = bring(shared_lane(pager), wanted, place, &zeros, NULL);
+    pthread_mutex_unlock(&pager->shared_lane);
+    return ret;
+}
+
+static int resolve_on_lane(struct lane *lane, uint64_t unit, struct vmm_error *err)
+{
+    struct pager *pager = lane->pager;
+    enum place place;
+    bool zeros = false;
+    int ret = 0;
+
+    while (!ret && (place = place_of(table_load(&pager->table, unit))) != PLACE_HERE) {
+        struct span own = claim_one(pager, unit, place);
+        uint64_t start_ns;
+
+        if (span_length(own)) {
+            ret = bring(lane, own, place, &zeros, err);
+            continue;
+        }
+        start_ns = monotonic_ns();
+        table_wait(&pager->table, unit);
+        if (place_of(table_load(&pager->table, unit)) == PLACE_HERE) {
+            count_fault(lane, place);
+            histogram_add(&lane->latency_ns, monotonic_ns() - start_ns);
+        }
+    }
+    /* The hole would send the vCPU to a handler next. */
+    if (!ret && zeros && span_length(claim_one(pager, unit, PLACE_HERE)))
+        serve_here(lane, unit, UFFD_PAGEFAULT_FLAG_WRITE);
+    return ret;
+}
+
+int pager_resolve(struct pager *pager, unsigned vcpu, uint64_t page, struct vmm_error *err)
+{
+    const struct pager_config *config = &pager->config;
+    struct lane *lanes = pager->lanes;
+
+    if (!pages_valid(pager, page, 1))
+        return check_range(pager, page, 1, err);
+    if (lanes && config->exits && vcpu < config->vcpus)
+        return resolve_on_lane(&lanes[config->queues * config->readers + vcpu],
+                               span_of(pager, page, 1).first, err);
+    if (pager_hold(pager, page, 1))
+        return error_stopped(err);
+    pager_release(pager, page, 1);
+    return 0;
+}

@@ -1,0 +1,65 @@
+/* How much a fault brings in. One page, until the pages around it give a reason for more. */
+#include "uffd/internal.h"
+
+/* A run of pages that faults brought in is a scan once it is this long, and then grows so fast. */
+#define MIN_RUN_UNITS 2
+#define RUN_GROWTH    3
+
+/* Pages that were evicted as idle, and holes, cost memory if the guess is wrong. */
+#define MAX_GUESS_UNITS 64
+
+/* After so many faults in a block, each takes a group of pages; after so many, the whole block. */
+#define GROUP_FAULTS 8
+#define GROUP_UNITS  16
+#define BLOCK_FAULTS 12
+
+static uint64_t run_length(const struct pager *pager, uint64_t unit, int step, uint64_t limit)
+{
+    uint64_t length = 0;
+
+    /* Stepping below zero wraps to beyond the end. */
+    for (unit += (uint64_t)step; length < limit && unit < pager->table.units;
+         unit += (uint64_t)step) {
+        if (!(table_load(&pager->table, unit) & UNIT_FETCHED))
+            break;
+        length++;
+    }
+    return length < MIN_RUN_UNITS ? 0 : length;
+}
+
+static struct span follow_run(const struct pager *pager, uint64_t unit, uint64_t most)
+{
+    struct span block = group_of(pager, unit, pager->block_units);
+    uint64_t limit = div_round_up(most, RUN_GROWTH);
+    uint64_t ahead = run_length(pager, unit, -1, limit) * RUN_GROWTH;
+    uint64_t behind = ahead ? 0 : run_length(pager, unit, 1, limit) * RUN_GROWTH;
+
+    return (struct span){unit - min_u64(behind, unit - block.first),
+                         min_u64(unit + 1 + ahead, block.end)};
+}
+
+struct span prefetch_window(struct pager *pager, uint64_t unit, enum place place)
+{
+    uint64_t asked = place == PLACE_ABSENT ? pager->source->block_pages : 0;
+    struct block *block = block_of(pager, unit);
+    struct span window;
+
+    if (asked) {
+        uint64_t units = div_round_up(asked, pager->layout.unit_pages);
+
+        /* A power of two never straddles a block. */
+        units = UINT64_C(1) << (63 - __builtin_clzll(units));
+        return group_of(pager, unit, min_u64(units, pager->block_units));
+    }
+    if (pager->config.no_prefetch || pager->block_units == 1)
+        return (struct span){unit, unit + 1};
+    if (place != PLACE_ABSENT)
+        return follow_run(pager, unit, MAX_GUESS_UNITS);
+
+    if (block->faults >= BLOCK_FAULTS)
+        return group_of(pager, unit, pager->block_units);
+    window = follow_run(pager, unit, pager->block_units);
+    if (++block->faults > GROUP_FAULTS && span_length(window) < GROUP_UNITS)
+        return group_of(pager, unit, GROUP_UNITS);
+    return window;
+}
