@@ -1,1 +1,16 @@
-lib_sources += files()
+lib_sources += files(
+  'acpi.c',
+  'aml.c',
+  'boot.c',
+  'cpuid.c',
+  'exits.c',
+  'i8042.c',
+  'kernel.c',
+  'model.c',
+  'mptable.c',
+  'msr.c',
+  'platform.c',
+  'probe.c',
+  'rtc.c',
+  'state.c',
+)
