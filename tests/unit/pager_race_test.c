@@ -1,0 +1,306 @@
+/*
+ * Everything that can happen to guest memory at once, against a model. Each page has one vCPU that
+ * may change it, and all may read it. PAGER_SEEDS=N tries N seeds for each arrangement.
+ */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "tests/unit/paging.h"
+#include "tests/unit/unit.h"
+#include "vmm/base/bitmap.h"
+#include "vmm/base/util.h"
+
+#define STEPS       400
+#define OWNED_PAGES 8 /* in a row */
+#define HANG_S      120
+
+struct contents {
+    uint64_t head, rest;
+};
+
+struct race {
+    struct rig *rig;
+    struct contents *model, *instant;
+    _Atomic unsigned running_vcpus, wrong;
+};
+
+struct actor {
+    struct race *race;
+    unsigned index;
+    unsigned short seed[3];
+    struct thread thread;
+};
+
+static uint64_t below(struct actor *actor, uint64_t limit)
+{
+    return (uint64_t)nrand48(actor->seed) % limit;
+}
+
+static void expect(struct race *race, bool holds, const char *what, uint64_t page)
+{
+    if (!holds && race->wrong++ < 5)
+        print_error("%s, page %" PRIu64 "\n", what, page);
+}
+
+static bool matches(const struct race *race, const uint8_t *data, uint64_t page)
+{
+    return rig_page_is(race->rig, data, race->model[page].head, race->model[page].rest);
+}
+
+static void use_own_page(struct actor *actor, uint64_t page, uint8_t *buffer)
+{
+    struct race *race = actor->race;
+    struct rig *rig = race->rig;
+    uint8_t *data = rig->layout.base + page * rig->layout.page_bytes;
+    uint64_t count = min_u64(OWNED_PAGES - page % OWNED_PAGES, rig->layout.pages - page);
+    enum page_kind kind;
+
+    switch (below(actor, 8)) {
+    case 0:
+        expect(race, !pager_discard(rig->pager, page, count), "cannot discard", page);
+        memset(&race->model[page], 0, count * sizeof(*race->model));
+        break;
+    case 1:
+        expect(race, !pager_read(rig->pager, page, count, buffer, NULL), "cannot read", page);
+        for (uint64_t i = 0; i < count; i++)
+            expect(race, matches(race, buffer + i * rig->layout.page_bytes, page + i), "misread",
+                   page + i);
+        break;
+    case 2:
+        pager_classify(rig->pager, page, 1, &kind);
+        expect(race, kind != PAGE_ZERO || !(race->model[page].head | race->model[page].rest),
+               "taken for zeros", page);
+        break;
+    case 3:
+        expect(race, !pager_hold(rig->pager, page, count), "cannot hold", page);
+        expect(race, matches(race, data, page), "wrong when held", page);
+        rig_poke(rig, page, ++race->model[page].head);
+        pager_release(rig->pager, page, count);
+        break;
+    default:
+        expect(race, rig_fault(rig, actor->index, page, below(actor, 2)), "cannot fault", page);
+        expect(race, matches(race, data, page), "wrong when touched", page);
+        /* Long enough for an eviction to fall between two writes. */
+        for (int i = 0; i < 200; i++) {
+            rig_poke(rig, page, rig_peek(rig, page, 0) + 1);
+            race->model[page].head++;
+        }
+    }
+}
+
+static void run_vcpu(void *opaque)
+{
+    struct actor *actor = opaque;
+    struct race *race = actor->race;
+    struct rig *rig = race->rig;
+    uint8_t *buffer = malloc(OWNED_PAGES * rig->layout.page_bytes);
+    uint64_t page = 0;
+
+    for (int step = 0; step < 2 * STEPS; step++) {
+        page = (below(actor, 3) ? below(actor, rig->layout.pages) : page + 1) % rig->layout.pages;
+        if (page / OWNED_PAGES % RIG_VCPUS == actor->index) {
+            use_own_page(actor, page, buffer);
+        } else if (!below(actor, 4)) {
+            expect(race, rig_fault(rig, actor->index, page, false), "cannot fault", page);
+            uint64_t word = rig_peek(rig, page, 1);
+            expect(race, !word || word == rig_word(rig, page), "another page's contents", page);
+        }
+    }
+    free(buffer);
+    race->running_vcpus--;
+}
+
+/* A random range within one huge page, and often all of it. */
+static uint64_t pick_range(struct actor *actor, uint64_t *first)
+{
+    const struct pager_layout *layout = &actor->race->rig->layout;
+
+    *first = below(actor, layout->pages);
+    uint64_t start = align_down(*first, layout->huge_pages);
+    uint64_t end = min_u64(start + layout->huge_pages, layout->pages);
+    if (below(actor, 8))
+        return 1 + below(actor, min_u64(end - *first, 40));
+    *first = start;
+    return end - start;
+}
+
+static void run_pusher(void *opaque)
+{
+    struct actor *actor = opaque;
+    struct race *race = actor->race;
+    struct page_stage stage;
+
+    expect(race, !pager_stage_create(race->rig->pager, &stage, NULL), "no stage", 0);
+    for (int i = 0; i < 10; i++) {
+        uint64_t first, count = pick_range(actor, &first);
+
+        expect(race, !rig_install(race->rig, &stage, first, count), "cannot install", first);
+        usleep(200);
+    }
+    pager_stage_destroy(race->rig->pager, &stage);
+}
+
+static void run_ager(void *opaque)
+{
+    struct actor *actor = opaque;
+    struct race *race = actor->race;
+    struct rig *rig = race->rig;
+    bool watching = !pager_watch_start(rig->pager, NULL);
+
+    for (int i = 0; i < STEPS && race->running_vcpus; i++) {
+        uint64_t evicted, first, count = pick_range(actor, &first);
+
+        rig->store_full = !below(actor, 10);
+        int ret = watching && below(actor, 2)
+                      ? pager_watch_arm(rig->pager, first, count, NULL)
+                      : pager_evict(rig->pager, &rig->store, first, count, &evicted, NULL);
+        expect(race, !ret || ret == -EBUSY || (ret == -ENOSPC && rig->store_full), "cannot age",
+               first);
+        usleep(100);
+    }
+}
+
+static void run_saver(void *opaque)
+{
+    struct actor *actor = opaque;
+    struct rig *rig = actor->race->rig;
+
+    for (uint64_t first = 0, count; first < rig->layout.pages; first += count) {
+        count = min_u64(1 + below(actor, 200), rig->layout.pages - first);
+        usleep(300);
+        expect(actor->race, !pager_capture_flush(rig->pager, first, count, NULL), "cannot flush",
+               first);
+    }
+    expect(actor->race, !pager_capture_end(rig->pager, NULL), "cannot end the capture", 0);
+}
+
+static void run_round(struct race *race, unsigned seed, bool aging, bool saving)
+{
+    void (*const others[])(void *) = {run_pusher, aging ? run_ager : NULL, saving ? run_saver : NULL};
+    struct actor actors[RIG_VCPUS + ARRAY_SIZE(others)];
+    struct vmm_error error;
+
+    race->running_vcpus = RIG_VCPUS;
+    for (unsigned i = 0; i < ARRAY_SIZE(actors); i++) {
+        void (*run)(void *) = i < RIG_VCPUS ? run_vcpu : others[i - RIG_VCPUS];
+
+        actors[i] = (struct actor){race, i, .seed = {seed, i * 7919, aging + 2 * saving}};
+        if (run)
+            assert_ok(thread_start(&actors[i].thread, NULL, THREAD_CONTROL, "actor", run,
+                                   &actors[i], &error));
+    }
+    for (unsigned i = 0; i < ARRAY_SIZE(actors); i++)
+        thread_join(&actors[i].thread);
+}
+
+static void run_captured_round(struct race *race, unsigned seed, bool aging)
+{
+    struct rig *rig = race->rig;
+    uint64_t pages = rig->layout.pages, *wanted = seed % 2 ? bitmap_new(pages) : NULL;
+    struct vmm_error error;
+
+    for (uint64_t page = 0; wanted && page < pages; page++)
+        if ((page + seed) % 700 < 100 && page % 3)
+            bitmap_set(wanted, page, 1);
+    memcpy(race->instant, race->model, pages * sizeof(*race->model));
+    assert_ok(pager_capture_begin(rig->pager, wanted, &rig->sink, &error));
+    run_round(race, seed, aging, true);
+    for (uint64_t page = 0; page < pages; page++) {
+        unsigned captures = atomic_exchange(&rig->captures[page], 0);
+
+        expect(race, captures == (!wanted || bitmap_test(wanted, page)), "not captured once", page);
+        expect(race,
+               !captures || rig_page_is(rig, rig->captured + page * rig->layout.page_bytes,
+                                        race->instant[page].head, race->instant[page].rest),
+               "captured at another time", page);
+    }
+    free(wanted);
+}
+
+static void run_race(struct pager_config config, bool prefilled, unsigned seed)
+{
+    struct rig *rig = rig_create(config);
+    uint64_t pages = rig->layout.pages;
+    struct race race = {rig, calloc(pages, sizeof(*race.model)), calloc(pages, sizeof(*race.model))};
+    struct pager_stats stats;
+    struct vmm_error error;
+
+    alarm(HANG_S);
+    for (uint64_t page = 0; page < pages; page++)
+        race.model[page].head = race.model[page].rest = rig_word(rig, page);
+    rig_attach(rig, prefilled);
+    rig->source.block_pages = seed % 5 == 4 ? rig->layout.huge_pages : 0;
+    if (seed % 3)
+        run_round(&race, seed, seed % 3 == 1, false);
+    run_captured_round(&race, seed, seed % 3 == 1);
+
+    assert_ok(pager_hold(rig->pager, 0, pages));
+    pager_release(rig->pager, 0, pages);
+    assert_ok(pager_detach(rig->pager, &error));
+    run_round(&race, seed + 1, true, false);
+    run_captured_round(&race, seed + 1, true);
+
+    for (uint64_t page = 0; page < pages; page++) {
+        expect(&race, matches(&race, rig->layout.base + page * rig->layout.page_bytes, page),
+               "wrong in the end", page);
+        expect(&race, rig->fetches[page] <= 1, "fetched twice", page);
+    }
+    if (race.wrong)
+        fail_msg("seed %u", seed);
+    assert_ok(pager_detach(rig->pager, &error));
+    pager_get_stats(rig->pager, &stats, NULL);
+    assert_int_equal(stats.evicted_pages + stats.absent_pages, 0);
+    assert_int_equal(rig->releases, 1);
+    rig_destroy(rig);
+    free(race.model);
+    free(race.instant);
+    alarm(0);
+}
+
+static void run_seeds(enum pager_backing backing, bool prefilled)
+{
+    static const struct pager_config arrangements[] = {
+        {.queues = 2}, {.queues = 1, .readers = 3, .no_prefetch = true}, {.exits = true}};
+    const char *asked = getenv("PAGER_SEEDS");
+    unsigned seeds = asked ? (unsigned)strtoul(asked, NULL, 10) : 1;
+
+    for (unsigned i = 0; i < seeds * ARRAY_SIZE(arrangements); i++) {
+        struct pager_config config = arrangements[i % ARRAY_SIZE(arrangements)];
+
+        config.backing = backing;
+        run_race(config, prefilled, i + i / ARRAY_SIZE(arrangements) + 4 * backing + prefilled);
+    }
+}
+
+static void huge_anonymous_memory(void **state UNUSED)
+{
+    run_seeds(PAGER_ANON_THP, false);
+}
+
+static void small_anonymous_memory(void **state UNUSED)
+{
+    run_seeds(PAGER_ANON, false);
+}
+
+static void shared_memory(void **state UNUSED)
+{
+    run_seeds(PAGER_MEMFD, false);
+}
+
+static void shared_memory_with_minor_faults(void **state UNUSED)
+{
+    run_seeds(PAGER_MEMFD, true);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(huge_anonymous_memory),
+        cmocka_unit_test(small_anonymous_memory),
+        cmocka_unit_test(shared_memory),
+        cmocka_unit_test(shared_memory_with_minor_faults),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
