@@ -177,7 +177,8 @@ static void run_saver(void *opaque)
 
 static void run_round(struct race *race, unsigned seed, bool aging, bool saving)
 {
-    void (*const others[])(void *) = {run_pusher, aging ? run_ager : NULL, saving ? run_saver : NULL};
+    void (*const others[])(void *) = {run_pusher, aging ? run_ager : NULL,
+                                      saving ? run_saver : NULL};
     struct actor actors[RIG_VCPUS + ARRAY_SIZE(others)];
     struct vmm_error error;
 
@@ -222,7 +223,9 @@ static void run_race(struct pager_config config, bool prefilled, unsigned seed)
 {
     struct rig *rig = rig_create(config);
     uint64_t pages = rig->layout.pages;
-    struct race race = {rig, calloc(pages, sizeof(*race.model)), calloc(pages, sizeof(*race.model))};
+    struct race race = {.rig = rig,
+                        .model = calloc(pages, sizeof(*race.model)),
+                        .instant = calloc(pages, sizeof(*race.model))};
     struct pager_stats stats;
     struct vmm_error error;
 

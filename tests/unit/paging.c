@@ -12,7 +12,8 @@
 
 uint64_t rig_word(const struct rig *rig, uint64_t page)
 {
-    bool zero = page / rig->layout.huge_pages == 2 || (page > rig->layout.huge_pages && page % 11 < 3);
+    bool zero =
+        page / rig->layout.huge_pages == 2 || (page > rig->layout.huge_pages && page % 11 < 3);
 
     return zero ? 0 : (page + 1) * UINT64_C(0x9e3779b97f4a7c15);
 }

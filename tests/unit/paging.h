@@ -15,8 +15,8 @@ struct rig {
     struct page_source source;
     struct page_store store;
     struct page_sink sink;
-    uint8_t *stored, *captured;            /* images of all memory */
-    _Atomic unsigned *fetches, *captures;  /* by page; only demand fetches count */
+    uint8_t *stored, *captured;             /* images of all memory */
+    _Atomic unsigned *fetches, *captures;   /* by page; only demand fetches count */
     atomic_bool stalled, broken, cancelled; /* the source waits, fails, or was told to give up */
     atomic_bool store_full, sink_full;
     _Atomic unsigned stalls, fatals, releases;

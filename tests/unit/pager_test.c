@@ -1,0 +1,315 @@
+/* The pager's promises, one at a time, with plain threads. */
+#include <fcntl.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "tests/unit/paging.h"
+#include "tests/unit/unit.h"
+#include "uffd/kernel.h"
+#include "vmm/base/bitmap.h"
+#include "vmm/base/util.h"
+
+#define HANG_S 300
+
+static const struct pager_config arrangements[] = {
+    {.backing = PAGER_ANON_THP},
+    {.backing = PAGER_MEMFD, .queues = 1, .readers = 2},
+    {.backing = PAGER_ANON, .exits = true},
+};
+
+struct toucher {
+    struct rig *rig;
+    unsigned vcpu;
+    uint64_t page, word;
+    bool served;
+    struct thread thread;
+};
+
+static void touch_main(void *opaque)
+{
+    struct toucher *toucher = opaque;
+
+    toucher->served = rig_fault(toucher->rig, toucher->vcpu, toucher->page, false);
+    if (toucher->served)
+        toucher->word = rig_peek(toucher->rig, toucher->page, 1);
+}
+
+static void start_touch(struct toucher *toucher, struct rig *rig, unsigned vcpu, uint64_t page)
+{
+    struct vmm_error error;
+
+    *toucher = (struct toucher){.rig = rig, .vcpu = vcpu, .page = page};
+    assert_ok(
+        thread_start(&toucher->thread, NULL, THREAD_VCPU, "vcpu", touch_main, toucher, &error));
+}
+
+static void touch(struct rig *rig, uint64_t page)
+{
+    assert_true(rig_fault(rig, 0, page, true));
+    assert_int_equal(rig_peek(rig, page, 1), rig_word(rig, page));
+}
+
+static struct pager_stats stats_of(struct rig *rig)
+{
+    struct pager_stats stats;
+
+    pager_get_stats(rig->pager, &stats, NULL);
+    return stats;
+}
+
+static struct rig *attached(struct pager_config config)
+{
+    struct rig *rig = rig_create(config);
+
+    rig_attach(rig, false);
+    return rig;
+}
+
+static void a_lost_source_fails_every_waiter_and_gives_no_zeros(void **state UNUSED)
+{
+    for (size_t i = 0; i < 2 * ARRAY_SIZE(arrangements); i++) {
+        struct rig *rig = attached(arrangements[i / 2]);
+        struct toucher touchers[RIG_VCPUS];
+        bool shut_down = i % 2;
+
+        touch(rig, 1);
+        rig->stalled = true;
+        for (unsigned vcpu = 0; vcpu < RIG_VCPUS; vcpu++)
+            start_touch(&touchers[vcpu], rig, vcpu, 100 + vcpu / 2 * 50);
+        while (!rig->stalls)
+            usleep(200);
+        if (shut_down) {
+            pager_shutdown(rig->pager);
+        } else {
+            rig->broken = true;
+            rig->stalled = false;
+        }
+        for (unsigned vcpu = 0; vcpu < RIG_VCPUS; vcpu++) {
+            thread_join(&touchers[vcpu].thread);
+            assert_false(touchers[vcpu].served);
+        }
+        assert_true(pager_hold(rig->pager, 300, 1) < 0);
+        assert_true(pager_install_zero(rig->pager, 300, 1, NULL) < 0);
+        touch(rig, 1);
+        rig_destroy(rig);
+    }
+}
+
+static void one_discard_races_one_fault_and_then_all_is_silent(void **state UNUSED)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(arrangements); i++) {
+        struct rig *rig = attached(arrangements[i]);
+
+        for (uint64_t page = 0; page < 100; page += 2) {
+            struct toucher toucher;
+
+            start_touch(&toucher, rig, 0, page);
+            usleep(page % 8 * 10);
+            assert_int_equal(pager_discard(rig->pager, page, 1), 0);
+            thread_join(&toucher.thread);
+            assert_true(toucher.served);
+            assert_true(!toucher.word || toucher.word == rig_word(rig, page));
+            assert_int_equal(rig_peek(rig, page, 1), 0);
+        }
+        rig_destroy(rig);
+    }
+}
+
+static void a_refused_userfaultfd_names_the_remedy(void **state UNUSED)
+{
+    struct pager_features features;
+    struct vmm_error error;
+    int not_the_device = open("/dev/null", O_RDWR | O_CLOEXEC);
+
+    assert_refused(pager_probe(not_the_device, &features, &error), "/dev/userfaultfd");
+    assert_non_null(strstr(error.message, "vm.unprivileged_userfaultfd"));
+    close(not_the_device);
+}
+
+static void prefetch_follows_the_evidence(void **state UNUSED)
+{
+    for (int pattern = 0; pattern < 4; pattern++) {
+        struct rig *rig = attached((struct pager_config){.backing = PAGER_ANON});
+        uint64_t pages = rig->layout.huge_pages, sparse = 4;
+
+        for (uint64_t i = 0; i < (pattern == 3 ? sparse : pages); i++) {
+            uint64_t order[] = {i, pages - 1 - i, i * 205 % pages, i * pages + 5};
+
+            touch(rig, order[pattern]);
+        }
+        if (pattern == 3)
+            assert_int_equal(stats_of(rig).installed_pages, sparse);
+        else
+            assert_in_range(stats_of(rig).faults, 1, pages / 16);
+        rig_destroy(rig);
+    }
+}
+
+static void an_install_never_replaces_what_the_guest_wrote(void **state UNUSED)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(arrangements); i++) {
+        struct rig *rig = attached(arrangements[i]);
+        uint64_t huge = rig->layout.huge_pages, *absent = bitmap_new(rig->layout.pages);
+        struct page_stage stage;
+        struct vmm_error error;
+
+        assert_ok(pager_stage_create(rig->pager, &stage, &error));
+        touch(rig, 7);
+        rig_poke(rig, 7, 42);
+        assert_refused(pager_install(rig->pager, &stage, 1, huge, &error), "one huge page");
+        assert_refused(pager_detach(rig->pager, &error), "not arrived");
+        for (uint64_t page = 0; page < rig->layout.pages; page += huge)
+            assert_int_equal(
+                rig_install(rig, &stage, page, min_u64(huge, rig->layout.pages - page)), 0);
+        assert_int_equal(rig_peek(rig, 7, 0), 42);
+        assert_true(pager_resident_bytes(rig->pager) <=
+                    (rig->layout.pages - huge) * rig->layout.page_bytes);
+
+        assert_ok(pager_invalidate(rig->pager, 7, 1, &error));
+        pager_absent_bitmap(rig->pager, absent);
+        assert_int_equal(bitmap_count(absent, 0, rig->layout.pages), 1);
+        assert_true(bitmap_test(absent, 7));
+        touch(rig, 7);
+        assert_ok(pager_detach(rig->pager, &error));
+        pager_collapse(rig->pager, 0, rig->layout.pages);
+        for (uint64_t page = 0; page < rig->layout.pages; page++)
+            assert_int_equal(rig_peek(rig, page, 0), rig_word(rig, page));
+        pager_stage_destroy(rig->pager, &stage);
+        free(absent);
+        rig_destroy(rig);
+    }
+}
+
+/* The kernel refuses to move a page that was never written, and stops there. */
+static void a_partial_move_is_finished_by_copying(void **state UNUSED)
+{
+    struct rig *rig = attached(arrangements[0]);
+    uint64_t huge = rig->layout.huge_pages;
+    struct page_stage stage;
+    struct vmm_error error;
+
+    assert_ok(pager_stage_create(rig->pager, &stage, &error));
+    for (uint64_t page = 0; page < huge; page++)
+        memset(stage.data + page * rig->layout.page_bytes, (int)(page | 1), rig->layout.page_bytes);
+    madvise(stage.data + 9 * rig->layout.page_bytes, rig->layout.page_bytes, MADV_DONTNEED);
+    assert_ok(pager_install(rig->pager, &stage, 0, huge, &error));
+    for (uint64_t page = 0; page < huge; page++)
+        assert_int_equal(rig_peek(rig, page, 3) & 0xff, page == 9 ? 0 : (page | 1) & 0xff);
+    assert_int_equal(stats_of(rig).faults, 0);
+    pager_stage_destroy(rig->pager, &stage);
+    rig_destroy(rig);
+}
+
+static void a_failing_sink_spares_the_guest_and_the_next_capture(void **state UNUSED)
+{
+    struct rig *rig = rig_create(arrangements[0]);
+    struct vmm_error error;
+
+    rig_poke(rig, 3, 1);
+    rig->sink_full = true;
+    assert_ok(pager_capture_begin(rig->pager, NULL, &rig->sink, &error));
+    rig_poke(rig, 3, 2);
+    assert_refused(pager_capture_flush(rig->pager, 0, rig->layout.pages, &error), "sink is full");
+    assert_refused(pager_capture_end(rig->pager, &error), "sink is full");
+
+    rig->sink_full = false;
+    assert_ok(pager_capture_begin(rig->pager, NULL, &rig->sink, &error));
+    rig_poke(rig, 3, 3);
+    assert_ok(pager_capture_flush(rig->pager, 0, rig->layout.pages, &error));
+    assert_ok(pager_capture_end(rig->pager, &error));
+    assert_true(rig_page_is(rig, rig->captured + 3 * rig->layout.page_bytes, 2, 0));
+    rig_destroy(rig);
+}
+
+static void watching_sees_exactly_the_touched_pages(void **state UNUSED)
+{
+    struct rig *rig = rig_create((struct pager_config){.backing = PAGER_MEMFD, .watch = true});
+    uint64_t pages = rig->layout.pages, *accessed = bitmap_new(pages), evicted;
+    struct vmm_error error;
+
+    assert_ok(pager_watch_start(rig->pager, &error));
+    for (uint64_t page = 0; page < pages; page++)
+        rig_poke(rig, page, page);
+    assert_ok(pager_watch_arm(rig->pager, 0, pages, &error));
+    for (uint64_t page = 0; page < pages; page += 7)
+        assert_int_equal(rig_peek(rig, page, 0), page);
+    assert_ok(pager_watch_scan(rig->pager, 0, pages, accessed, &error));
+    for (uint64_t page = 0; page < pages; page++)
+        assert_int_equal(bitmap_test(accessed, page), page % 7 == 0);
+
+    /* Page 0 is zeros, which are dropped, and page 5 is held. */
+    assert_ok(pager_hold(rig->pager, 5, 1));
+    assert_ok(pager_evict(rig->pager, &rig->store, 0, pages, &evicted, &error));
+    assert_int_equal(evicted, pages - 1);
+    assert_int_equal(stats_of(rig).evicted_pages, pages - 2);
+    assert_int_equal(pager_resident_bytes(rig->pager), rig->layout.page_bytes);
+    pager_release(rig->pager, 5, 1);
+    assert_int_equal(rig_peek(rig, 99, 0), 99);
+    assert_int_equal(stats_of(rig).refaults, 1);
+
+    pager_suspend_aging(rig->pager, true);
+    assert_int_equal(pager_evict(rig->pager, &rig->store, 0, pages, &evicted, NULL), -EBUSY);
+    free(accessed);
+    rig_destroy(rig);
+}
+
+static void a_mapped_file_discards_to_zeros_and_cannot_be_captured(void **state UNUSED)
+{
+    struct rig *rig = rig_create(arrangements[0]);
+    int file = memfd_create("memory", MFD_CLOEXEC);
+    struct vmm_error error;
+
+    assert_refused(pager_map_file(rig->pager, file, 0, &error), "shorter");
+    assert_int_equal(ftruncate(file, (off_t)(rig->layout.pages * rig->layout.page_bytes)), 0);
+    assert_int_equal(pwrite(file, "\1", 1, 0), 1);
+    assert_ok(pager_map_file(rig->pager, file, 0, &error));
+    assert_int_equal(rig_peek(rig, 0, 0), 1);
+    assert_ok(pager_discard(rig->pager, 0, 1));
+    assert_int_equal(rig_peek(rig, 0, 0), 0);
+    assert_refused(pager_capture_prepare(rig->pager, &error), "mapped file");
+    close(file);
+    rig_destroy(rig);
+}
+
+static void an_outside_handler_gets_the_faults(void **state UNUSED)
+{
+    struct rig *rig = rig_create(arrangements[0]);
+    struct pollfd ready = {.events = POLLIN};
+    uint8_t *page = rig->layout.base + 3 * rig->layout.page_bytes;
+    struct uffd_msg message;
+    struct toucher toucher;
+    struct vmm_error error;
+
+    assert_ok(pager_delegate(rig->pager, &ready.fd, &error));
+    start_touch(&toucher, rig, 0, 3);
+    assert_int_equal(poll(&ready, 1, -1), 1);
+    assert_int_equal(read(ready.fd, &message, sizeof(message)), sizeof(message));
+    assert_int_equal(message.arg.pagefault.address, (uintptr_t)page);
+    rig->stored[8] = 77;
+    assert_true(uffd_fill(ready.fd, FILL_COPY, page, rig->stored, rig->layout.page_bytes) > 0);
+    thread_join(&toucher.thread);
+    assert_int_equal(toucher.word, 77);
+    assert_refused(pager_capture_prepare(rig->pager, &error), "outside");
+    rig_destroy(rig);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_lost_source_fails_every_waiter_and_gives_no_zeros),
+        cmocka_unit_test(one_discard_races_one_fault_and_then_all_is_silent),
+        cmocka_unit_test(a_refused_userfaultfd_names_the_remedy),
+        cmocka_unit_test(prefetch_follows_the_evidence),
+        cmocka_unit_test(an_install_never_replaces_what_the_guest_wrote),
+        cmocka_unit_test(a_partial_move_is_finished_by_copying),
+        cmocka_unit_test(a_failing_sink_spares_the_guest_and_the_next_capture),
+        cmocka_unit_test(watching_sees_exactly_the_touched_pages),
+        cmocka_unit_test(a_mapped_file_discards_to_zeros_and_cannot_be_captured),
+        cmocka_unit_test(an_outside_handler_gets_the_faults),
+    };
+
+    alarm(HANG_S);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
