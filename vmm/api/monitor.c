@@ -19,6 +19,7 @@ int monitor_init(struct monitor *monitor, const char *id, struct vmm_error *err)
         .start_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .metrics_fd = -1,
+        .serial_fd = -1,
     };
     return monitor->wake_fd < 0 ? fail_errno(err, "cannot make an eventfd") : 0;
 }
@@ -28,7 +29,10 @@ void monitor_destroy(struct monitor *monitor)
     vmm_destroy(monitor->vm);
     migration_release(monitor->migration);
     json_decref(monitor->settings);
+    json_decref(monitor->flushed);
     close(monitor->wake_fd);
+    if (monitor->serial_fd >= 0)
+        close(monitor->serial_fd);
     if (monitor->logger.fd >= 0)
         close(monitor->logger.fd);
     if (monitor->metrics_fd >= 0)

@@ -26,14 +26,16 @@ struct monitor {
     atomic_bool stopping; /* asked to end, with or without a VM */
     atomic_bool closing;  /* the VM is over, and requests must finish */
     size_t max_body_bytes;
+    uint64_t startup_us, startup_cpu_us; /* since the times that a launcher passed */
+    atomic_int metrics_fd, serial_fd;    /* -1 until they are configured */
 
     pthread_mutex_t start_lock; /* held by a request that configures or starts the VM */
 
     pthread_mutex_t lock; /* guards the rest; never held across a call that can block */
     struct migration *migration;
     json_t *settings; /* Firecracker's configuration, in the form of its config file */
-
-    atomic_int metrics_fd;
+    json_t *flushed;  /* the counters as the metrics file last had them */
+    uint64_t lost_flushes;
 };
 
 int monitor_init(struct monitor *monitor, const char *id, struct vmm_error *err);

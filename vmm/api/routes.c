@@ -1,14 +1,52 @@
 #include "vmm/api/routes.h"
 
+#include "vmm/api/settings.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-static const struct route *const tables[] = {
-    vm_routes,
-    job_routes,
+#define LONGEST_PATH 256
+
+const struct route *const route_tables[] = {
+    vm_routes, job_routes, setup_routes, device_routes, memory_routes, NULL,
 };
+
+const struct lacking_route lacking_routes[] = {
+    {"/mmds", LACKING_MMDS},
+    {"/cpu-config", LACKING_TEMPLATES},
+    {"/pmem", LACKING_PMEM},
+    {"/hotplug", LACKING_HOTPLUG},
+    {"/balloon/hinting", LACKING_HINTING},
+    {0},
+};
+
+static int refuse_lacking(const char *path, struct vmm_error *err)
+{
+    for (const struct lacking_route *route = lacking_routes; route->path; route++) {
+        size_t length = strlen(route->path);
+
+        if (!strncmp(path, route->path, length) && (!path[length] || path[length] == '/'))
+            return schema_refuse(route->feature, err);
+    }
+    return 0;
+}
+
+/* Clients that join URLs by hand leave slashes doubled, or one at the end. */
+static int tidy_path(const char *path, char tidy[LONGEST_PATH], struct vmm_error *err)
+{
+    size_t length = 0;
+
+    if (strlen(path) >= LONGEST_PATH)
+        return fail(err, -ENAMETOOLONG, "the path is longer than %d bytes", LONGEST_PATH - 1);
+    for (; *path; path++) {
+        if (*path != '/' || (path[1] != '/' && (path[1] || !length)))
+            tidy[length++] = *path;
+    }
+    tidy[length] = '\0';
+    return 0;
+}
 
 /* Returns what a final "*" stands for, or the end of the path, or NULL if they differ. */
 static const char *match(const char *pattern, const char *path)
@@ -27,8 +65,8 @@ static const struct route *find_route(struct request *request, const char *metho
     struct suggestion suggestion = {.typed = path};
     const struct route *other_method = NULL;
 
-    for (size_t i = 0; i < COUNT(tables); i++) {
-        for (const struct route *route = tables[i]; route->path; route++) {
+    for (size_t i = 0; route_tables[i]; i++) {
+        for (const struct route *route = route_tables[i]; route->path; route++) {
             request->id = match(route->path, path);
             if (request->id && !strcmp(route->method, method))
                 return route;
@@ -36,8 +74,8 @@ static const struct route *find_route(struct request *request, const char *metho
                 other_method = route;
         }
     }
-    for (size_t i = 0; i < COUNT(tables); i++) {
-        for (const struct route *route = tables[i]; route->path; route++)
+    for (size_t i = 0; route_tables[i]; i++) {
+        for (const struct route *route = route_tables[i]; route->path; route++)
             suggestion_offer(&suggestion, route->path);
     }
     if (other_method)
@@ -67,10 +105,11 @@ static int run_handler(struct request *request, const struct route *route, struc
     if (route->time == BEFORE_START)
         pthread_mutex_lock(&monitor->start_lock);
     request->vm = monitor->vm;
+    /* Firecracker's clients match these two messages. */
     if (route->time == BEFORE_START && request->vm)
-        result = fail(err, -EBUSY, "this operation is not supported after starting the microVM");
+        result = fail(err, -EBUSY, "The requested operation is not supported after starting the microVM.");
     else if (route->time == AFTER_START && !request->vm)
-        result = fail(err, -EAGAIN, "this operation is not supported before starting the microVM");
+        result = fail(err, -EAGAIN, "The requested operation is not supported before starting the microVM.");
     else
         result = route->handle(request, err);
     if (route->time == BEFORE_START)
@@ -82,8 +121,12 @@ void routes_dispatch(struct request *request, const char *method, const char *pa
                      const char *body, size_t length)
 {
     struct vmm_error err;
-    const struct route *route = find_route(request, method, path, &err);
+    char tidy[LONGEST_PATH];
+    const struct route *route = NULL;
 
+    if (!tidy_path(path, tidy, &err) && !refuse_lacking(tidy, &err))
+        route = find_route(request, method, tidy, &err);
+    request->route = route;
     request->stream_fd = -1;
     if (!route || read_body(request, route, body, length, &err) ||
         run_handler(request, route, &err))
@@ -92,6 +135,7 @@ void routes_dispatch(struct request *request, const char *method, const char *pa
         request->status = 101;
     else if (!request->status)
         request->status = request->reply || request->text ? 200 : 204;
+    request->id = NULL;
 }
 
 void request_fail(struct request *request, const struct vmm_error *err)

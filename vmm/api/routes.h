@@ -12,6 +12,7 @@
 
 struct request {
     struct monitor *monitor;
+    const struct route *route;
     struct vmm *vm;  /* NULL while there is none */
     const char *id;  /* what the route's final "*" matched */
     json_t *body;    /* checked against the route's fields */
@@ -44,7 +45,15 @@ struct route {
     const struct field *fields; /* NULL if it takes no body */
 };
 
-extern const struct route vm_routes[], job_routes[];
+/* Firecracker's routes for what vmm lacks, each with all that is below it. Ends with NULLs. */
+extern const struct lacking_route {
+    const char *path, *feature;
+} lacking_routes[];
+
+extern const struct route vm_routes[], job_routes[], setup_routes[], device_routes[], memory_routes[];
+
+/* All of them, and then NULL. */
+extern const struct route *const route_tables[];
 
 /* Answers a request whose `monitor` is set. It always ends with a status. */
 void routes_dispatch(struct request *request, const char *method, const char *path,

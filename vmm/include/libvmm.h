@@ -333,6 +333,7 @@ struct vmm_device_info {
     uint32_t vsock_cid;
     uint64_t capacity_bytes;
     uint64_t read_bytes, written_bytes, operations, errors; /* as the guest sees them */
+    struct vmm_rate_limit limit, tx_limit; /* of a network interface, `limit` is for receiving */
 };
 
 typedef void (*vmm_device_fn)(void *opaque, const struct vmm_device_info *device);

@@ -1,0 +1,335 @@
+#include "vmm/api/launch.h"
+
+#include "vmm/api/routes.h"
+#include "vmm/api/sockets.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The strings in `config` belong to `settings`. */
+struct launch {
+    struct monitor *monitor;
+    json_t *settings;
+    struct vmm_config config;
+    struct vmm_console console;
+    struct vmm_disk disks[VMM_MAX_DISKS];
+    struct vmm_net nets[VMM_MAX_NETS];
+    struct vmm *vm;
+};
+
+static const json_t *section(const struct launch *launch, const char *name)
+{
+    return json_object_get(launch->settings, name);
+}
+
+static void read_drive(const json_t *drive, struct vmm_disk *disk)
+{
+    *disk = (struct vmm_disk){
+        .size = sizeof(*disk),
+        .id = get_text(drive, "drive_id"),
+        .path = get_text(drive, "path_on_host"),
+        .read_only = get_bool(drive, "is_read_only"),
+        .ignore_flush = text_is(drive, "cache_type", "Unsafe"),
+        .no_io_uring = text_is(drive, "io_engine", "Sync"),
+    };
+    settings_read_limit(json_object_get(drive, "rate_limiter"), &disk->limit);
+}
+
+static void read_interface(const json_t *interface, struct vmm_net *net)
+{
+    *net = (struct vmm_net){
+        .size = sizeof(*net),
+        .id = get_text(interface, "iface_id"),
+        .tap = get_text(interface, "host_dev_name"),
+        .mac = get_text(interface, "guest_mac"),
+    };
+    settings_read_limit(json_object_get(interface, "rx_rate_limiter"), &net->rx_limit);
+    settings_read_limit(json_object_get(interface, "tx_rate_limiter"), &net->tx_limit);
+}
+
+static void begin(struct launch *launch, struct monitor *monitor)
+{
+    *launch = (struct launch){
+        .monitor = monitor, .settings = settings_copy(monitor), .config = monitor->host};
+
+    const json_t *drives = section(launch, "drives");
+    const json_t *interfaces = section(launch, "network-interfaces");
+    struct vmm_config *config = &launch->config;
+
+    config->disks = launch->disks;
+    config->disk_count = json_array_size(drives);
+    for (size_t i = 0; i < config->disk_count; i++)
+        read_drive(json_array_get(drives, i), &launch->disks[i]);
+    config->nets = launch->nets;
+    config->net_count = json_array_size(interfaces);
+    for (size_t i = 0; i < config->net_count; i++)
+        read_interface(json_array_get(interfaces, i), &launch->nets[i]);
+    config->vsock_path = get_text(section(launch, "vsock"), "uds_path");
+    if (text_is(section(launch, "machine-config"), "huge_pages", "2M"))
+        config->backend = VMM_BACKEND_HUGETLB;
+    if (get_text(section(launch, "serial"), "serial_out_path")) {
+        launch->console = (struct vmm_console){
+            .input_fd = config->console ? config->console->input_fd : -1,
+            .output_fd = monitor->serial_fd,
+        };
+        config->console = &launch->console;
+    }
+}
+
+static int finish(struct launch *launch, int result, const char *news)
+{
+    if (result) {
+        vmm_destroy(launch->vm);
+    } else {
+        logger_write(&launch->monitor->logger, VMM_LOG_INFO, news);
+        monitor_adopt(launch->monitor, launch->vm);
+    }
+    json_decref(launch->settings);
+    return result;
+}
+
+/* ---- Booting ---- */
+
+/* Where the kernel's own arguments end: what follows a lone "--" is for init. */
+static size_t kernel_part(const char *args)
+{
+    bool quoted = false;
+    size_t at = 0;
+
+    for (; args[at]; at++) {
+        quoted ^= args[at] == '"';
+        if (!quoted && (!at || args[at - 1] == ' ') && !strncmp(args + at, "--", 2) &&
+            (!args[at + 2] || args[at + 2] == ' '))
+            return at ? at - 1 : 0;
+    }
+    return at;
+}
+
+static char *make_cmdline(const struct launch *launch)
+{
+    const json_t *root = json_array_get(section(launch, "drives"), 0);
+    const char *args = get_text(section(launch, "boot-source"), "boot_args");
+    const char *uuid = get_text(root, "partuuid");
+    char *cmdline;
+
+    if (!args)
+        args = vmm_default_cmdline();
+    if (!get_bool(root, "is_root_device"))
+        return strdup(args);
+
+    size_t split = kernel_part(args);
+
+    if (asprintf(&cmdline, "%.*s root=%s%s %s%s%s", (int)split, args,
+                 uuid ? "PARTUUID=" : "/dev/vda", uuid ? uuid : "",
+                 get_bool(root, "is_read_only") ? "ro" : "rw", args[split] == '-' ? " " : "",
+                 args + split) < 0)
+        return NULL;
+    return cmdline;
+}
+
+int launch_boot(struct monitor *monitor, struct vmm_error *err)
+{
+    struct launch launch;
+
+    begin(&launch, monitor);
+
+    const json_t *source = section(&launch, "boot-source"), *wish = section(&launch, "balloon");
+    const json_t *machine = section(&launch, "machine-config");
+    char *cmdline = make_cmdline(&launch);
+    struct vmm_balloon balloon = {
+        .size = sizeof(balloon),
+        .target_bytes = get_number(wish, "amount_mib") * MEBIBYTE,
+        .stats_interval_ms = get_number(wish, "stats_polling_interval_s") * 1000,
+        .deflate_on_oom = get_bool(wish, "deflate_on_oom"),
+        .free_page_reporting = get_bool(wish, "free_page_reporting"),
+    };
+    struct vmm_boot boot = {
+        .size = sizeof(boot),
+        .kernel = get_text(source, "kernel_image_path"),
+        .initrd = get_text(source, "initrd_path"),
+        .cmdline = cmdline,
+        .cpus = (unsigned)get_number(machine, "vcpu_count"),
+        .smt = get_bool(machine, "smt"),
+        .memory_bytes =
+            (machine ? get_number(machine, "mem_size_mib") : DEFAULT_MEMORY_MIB) * MEBIBYTE,
+        .balloon = wish ? &balloon : NULL,
+        .rng = section(&launch, "entropy"),
+        .vsock_cid = (uint32_t)get_number(section(&launch, "vsock"), "guest_cid"),
+    };
+    int result = 0;
+
+    if (!launch.settings || !cmdline)
+        result = fail(err, -ENOMEM, "out of memory");
+    else if (!source)
+        result = fail(err, -EINVAL, "there is no kernel to start; PUT /boot-source first");
+    else if (vmm_create(&launch.config, &launch.vm, err) || vmm_boot(launch.vm, &boot, err))
+        result = err->code;
+    free(cmdline);
+    return finish(&launch, result, "the VM has started");
+}
+
+/* ---- A VM that already exists elsewhere ---- */
+
+static int check_nothing_to_boot(const struct launch *launch, struct vmm_error *err)
+{
+    static const char *const names[] = {"boot-source", "machine-config", "balloon", "entropy"};
+
+    for (size_t i = 0; i < COUNT(names); i++) {
+        if (section(launch, names[i]))
+            return fail(err, -EINVAL,
+                        "a saved or incoming VM brings its own %s, and this monitor has been "
+                        "given one; use a new monitor",
+                        names[i]);
+    }
+    return 0;
+}
+
+static const struct field backend_fields[] = {
+    {.name = "backend_type", .type = FIELD_TEXT, .required = true, .choices = "File|Uffd"},
+    {.name = "backend_path", .type = FIELD_TEXT, .required = true},
+    {0},
+};
+
+static const struct field network_override_fields[] = {
+    {.name = "iface_id", .type = FIELD_TEXT, .required = true},
+    {.name = "host_dev_name", .type = FIELD_TEXT, .required = true},
+    {0},
+};
+
+static const struct field vsock_override_fields[] = {
+    {.name = "uds_path", .type = FIELD_TEXT, .required = true},
+    {0},
+};
+
+const struct field load_fields[] = {
+    {.name = "snapshot_path", .type = FIELD_TEXT, .required = true},
+    {.name = "mem_file_path", .type = FIELD_TEXT},
+    {.name = "mem_backend", .type = FIELD_OBJECT, .fields = backend_fields},
+    {.name = "resume_vm", .type = FIELD_BOOL},
+    {.name = "track_dirty_pages", .type = FIELD_BOOL},
+    {.name = "enable_diff_snapshots", .type = FIELD_BOOL},
+    {.name = "clock_realtime", .type = FIELD_BOOL},
+    {.name = "huge_pages", .type = FIELD_TEXT, .choices = "Snapshot|None|Transparent|2M"},
+    {.name = "network_overrides", .type = FIELD_LIST, .max = VMM_MAX_NETS, .fields = network_override_fields},
+    {.name = "vsock_override", .type = FIELD_OBJECT, .fields = vsock_override_fields},
+    {0},
+};
+
+/* The library would match an unknown id by its position, which no one who names it means. */
+static int override_interface(struct launch *launch, const json_t *override, const json_t *saved,
+                              struct vmm_error *err)
+{
+    const char *id = get_text(override, "iface_id");
+    struct vmm_config *config = &launch->config;
+    size_t at = 0;
+
+    if (!text_is(find_entry(saved, "id", id), "kind", "net"))
+        return fail(err, -ENOENT, "the snapshot has no network interface '%s'", id);
+    while (at < config->net_count && strcmp(launch->nets[at].id, id) != 0)
+        at++;
+    if (at == VMM_MAX_NETS)
+        return fail(err, -E2BIG, "a VM can have at most %d network interfaces", VMM_MAX_NETS);
+    if (at == config->net_count)
+        read_interface(override, &launch->nets[config->net_count++]);
+    launch->nets[at].tap = get_text(override, "host_dev_name");
+    return 0;
+}
+
+static void add_interface(void *list, const struct vmm_device_info *device)
+{
+    if (device->kind == VMM_DEVICE_NET)
+        append_device(list, device);
+}
+
+static int apply_overrides(struct launch *launch, const json_t *body, struct vmm_error *err)
+{
+    const json_t *overrides = json_object_get(body, "network_overrides");
+    const char *vsock_path = get_text(json_object_get(body, "vsock_override"), "uds_path");
+    json_t *saved = json_array();
+    int result = 0;
+
+    launch->config.same_paths = true;
+    if (vsock_path)
+        launch->config.vsock_path = vsock_path;
+    if (text_is(body, "huge_pages", "2M"))
+        launch->config.backend = VMM_BACKEND_HUGETLB;
+    if (json_array_size(overrides))
+        result =
+            vmm_inspect(get_text(body, "snapshot_path"), false, NULL, add_interface, saved, err);
+    for (size_t i = 0; !result && i < json_array_size(overrides); i++)
+        result = override_interface(launch, json_array_get(overrides, i), saved, err);
+    json_decref(saved);
+    return result;
+}
+
+/* Clones share a mapped file, as Firecracker's do. What the host's flags ask for may rule it out. */
+static bool can_map(const struct vmm_config *config)
+{
+    return config->backend == VMM_BACKEND_DEFAULT && !config->aging_period_ms &&
+           !config->reclaim_after_ms;
+}
+
+int launch_load(struct monitor *monitor, const json_t *body, struct vmm_error *err)
+{
+    const json_t *backend = json_object_get(body, "mem_backend");
+    struct vmm_restore restore = {
+        .size = sizeof(restore),
+        .path = get_text(body, "snapshot_path"),
+        .memory_path = get_text(body, "mem_file_path"),
+        .paused = !get_bool(body, "resume_vm"),
+    };
+    struct launch launch;
+
+    if (backend && restore.memory_path)
+        return fail(err, -EINVAL, "give mem_backend or mem_file_path, not both");
+    if (text_is(backend, "backend_type", "Uffd"))
+        restore.uffd_socket = get_text(backend, "backend_path");
+    else if (backend)
+        restore.memory_path = get_text(backend, "backend_path");
+
+    begin(&launch, monitor);
+    if (check_nothing_to_boot(&launch, err) || apply_overrides(&launch, body, err))
+        return finish(&launch, err->code, NULL);
+    if (restore.memory_path && can_map(&launch.config))
+        restore.load = VMM_LOAD_MAP;
+    if (vmm_create(&launch.config, &launch.vm, err) || vmm_restore(launch.vm, &restore, err))
+        return finish(&launch, err->code, NULL);
+    return finish(&launch, 0, "the snapshot is loaded");
+}
+
+const struct field receive_fields[] = {
+    {.name = "address", .type = FIELD_TEXT, .required = true},
+    {.name = "key_file", .type = FIELD_TEXT},
+    {.name = "insecure", .type = FIELD_BOOL},
+    {.name = "link_timeout_ms", .type = FIELD_NUMBER},
+    {.name = "faults", .type = FIELD_TEXT, .choices = FAULT_MODES},
+    {.name = "same_paths", .type = FIELD_BOOL},
+    {0},
+};
+
+int launch_receive(struct monitor *monitor, const json_t *body, json_t **reply,
+                   struct vmm_error *err)
+{
+    struct vmm_receive receive = {
+        .size = sizeof(receive),
+        .address = get_text(body, "address"),
+        .key_file = get_text(body, "key_file"),
+        .insecure = get_bool(body, "insecure"),
+        .link_timeout_ms = get_number(body, "link_timeout_ms"),
+    };
+    const char *faults = get_text(body, "faults");
+    char address[PATH_MAX];
+    struct launch launch;
+
+    begin(&launch, monitor);
+    launch.config.same_paths = get_bool(body, "same_paths");
+    if (faults)
+        launch.config.faults = choice_index(FAULT_MODES, faults);
+    if (check_nothing_to_boot(&launch, err) || vmm_create(&launch.config, &launch.vm, err) ||
+        monitor_receive(monitor, launch.vm, &receive, address, err))
+        return finish(&launch, err->code, NULL);
+    *reply = json_pack("{so}", "address", printable_json(address));
+    return finish(&launch, 0, "waiting for a migration");
+}
