@@ -1,7 +1,6 @@
 #include "vmm/api/launch.h"
 
 #include "vmm/api/routes.h"
-#include "vmm/api/sockets.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -212,7 +211,10 @@ const struct field load_fields[] = {
     {.name = "enable_diff_snapshots", .type = FIELD_BOOL},
     {.name = "clock_realtime", .type = FIELD_BOOL},
     {.name = "huge_pages", .type = FIELD_TEXT, .choices = "Snapshot|None|Transparent|2M"},
-    {.name = "network_overrides", .type = FIELD_LIST, .max = VMM_MAX_NETS, .fields = network_override_fields},
+    {.name = "network_overrides",
+     .type = FIELD_LIST,
+     .max = VMM_MAX_NETS,
+     .fields = network_override_fields},
     {.name = "vsock_override", .type = FIELD_OBJECT, .fields = vsock_override_fields},
     {0},
 };
@@ -264,7 +266,8 @@ static int apply_overrides(struct launch *launch, const json_t *body, struct vmm
     return result;
 }
 
-/* Clones share a mapped file, as Firecracker's do. What the host's flags ask for may rule it out. */
+/* Clones share a mapped file, as Firecracker's do. What the host's flags ask for may rule it out.
+ */
 static bool can_map(const struct vmm_config *config)
 {
     return config->backend == VMM_BACKEND_DEFAULT && !config->aging_period_ms &&

@@ -1,6 +1,7 @@
 /*
- * Three ways from the settings to a VM. The caller holds monitor->start_lock, or is the only thread.
- * After a failure the monitor is as it was, so that the client can mend the cause and try again.
+ * Three ways from the settings to a VM. The caller holds monitor->start_lock, or is the only
+ * thread. After a failure the monitor is as it was, so that the client can mend the cause and try
+ * again.
  */
 #pragma once
 

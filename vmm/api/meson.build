@@ -1,11 +1,21 @@
 program_sources += files(
+  'launch.c',
   'logger.c',
+  'metrics.c',
   'monitor.c',
+  'prometheus.c',
+  'route_devices.c',
   'route_jobs.c',
+  'route_memory.c',
+  'route_setup.c',
   'route_vm.c',
   'routes.c',
   'schema.c',
   'server.c',
+  'settings.c',
+  'settings_fields.c',
+  'settings_report.c',
   'sockets.c',
   'support.c',
 )
+program_deps += dependency('zlib')

@@ -103,8 +103,9 @@ static int write_line(int fd, const json_t *line, struct vmm_error *err)
     text[length - 1] = '\n';
     errno = ENOSPC; /* what a short write means */
 
-    int result =
-        write(fd, text, length) == (ssize_t)length ? 0 : fail_errno(err, "cannot write the metrics");
+    int result = write(fd, text, length) == (ssize_t)length
+                     ? 0
+                     : fail_errno(err, "cannot write the metrics");
 
     free(text);
     return result;

@@ -1,8 +1,10 @@
 #include "vmm/api/monitor.h"
 
+#include "vmm/api/sockets.h"
 #include "vmm/api/support.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -68,6 +70,23 @@ struct migration *monitor_set_migration(struct monitor *monitor, struct vmm_job 
 
     migration_release(previous);
     return migration;
+}
+
+int monitor_receive(struct monitor *monitor, struct vmm *vm, const struct vmm_receive *options,
+                    char address[PATH_MAX], struct vmm_error *err)
+{
+    struct vmm_job *job;
+
+    if (vmm_receive(vm, options, &job, err))
+        return err->code;
+    if (vmm_job_get_address(job, address, PATH_MAX, err)) {
+        vmm_job_free(job);
+        return err->code;
+    }
+    migration_release(monitor_set_migration(monitor, job, true));
+    if (!strncmp(address, "unix:", strlen("unix:")))
+        sockets_own(address + strlen("unix:"));
+    return 0;
 }
 
 struct migration *monitor_get_migration(struct monitor *monitor)

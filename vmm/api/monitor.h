@@ -4,9 +4,11 @@
 #include "vmm/api/logger.h"
 
 #include <jansson.h>
+#include <limits.h>
 #include <pthread.h>
 
 #define DEFAULT_MAX_BODY_BYTES 51200
+#define FAULT_MODES            "per-vcpu|exit|single" /* in the order of enum vmm_faults */
 
 /* A migration, kept for as long as the monitor or a request refers to it. */
 struct migration {
@@ -51,6 +53,10 @@ void monitor_stop(struct monitor *monitor);
 /* Makes `job` the latest migration, and returns a reference to it. NULL if memory ran out. */
 struct migration *monitor_set_migration(struct monitor *monitor, struct vmm_job *job,
                                         bool incoming);
+
+/* Makes an empty VM listen for a migration, and gives the address that it listens on. */
+int monitor_receive(struct monitor *monitor, struct vmm *vm, const struct vmm_receive *options,
+                    char address[PATH_MAX], struct vmm_error *err);
 
 /* A reference to the latest migration, or NULL. */
 struct migration *monitor_get_migration(struct monitor *monitor);

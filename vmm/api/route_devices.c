@@ -86,16 +86,21 @@ static ROUTE_HANDLER(get_balloon_stats)
 {
     /* In the order of virtio's tags. */
     static const char *const names[] = {
-        "swap_in", "swap_out", "major_faults", "minor_faults", "free_memory", "total_memory",
-        "available_memory", "disk_caches", "hugetlb_allocations", "hugetlb_failures", "oom_kill",
-        "alloc_stall", "async_scan", "direct_scan", "async_reclaim", "direct_reclaim",
+        "swap_in",          "swap_out",    "major_faults",
+        "minor_faults",     "free_memory", "total_memory",
+        "available_memory", "disk_caches", "hugetlb_allocations",
+        "hugetlb_failures", "oom_kill",    "alloc_stall",
+        "async_scan",       "direct_scan", "async_reclaim",
+        "direct_reclaim",
     };
     struct vmm_balloon_stats stats = {.size = sizeof(stats)};
 
     if (vmm_get_balloon(request->vm, &stats, err))
         return err->code;
     if (!stats.stats_interval_ms)
-        return fail(err, -ENODATA, "the balloon has no statistics; give it a stats_polling_interval_s before the start");
+        return fail(
+            err, -ENODATA,
+            "the balloon has no statistics; give it a stats_polling_interval_s before the start");
 
     json_t *reply = request->reply = json_object();
 

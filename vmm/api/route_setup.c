@@ -97,7 +97,8 @@ static ROUTE_HANDLER(act)
         {.handle = ctrl_alt_del, .time = AFTER_START},
     };
 
-    return request_run(request, &actions[choice_index(ACTIONS, get_text(request->body, "action_type"))], err);
+    return request_run(
+        request, &actions[choice_index(ACTIONS, get_text(request->body, "action_type"))], err);
 }
 
 static const struct field create_fields[] = {

@@ -1,4 +1,5 @@
 /* Routes for the VM as a whole: what it is, what it has done, and pausing and ending it. */
+#include "vmm/api/metrics.h"
 #include "vmm/api/routes.h"
 
 #include <errno.h>
@@ -141,6 +142,17 @@ static ROUTE_HANDLER(get_stats)
     return request->reply ? 0 : err->code;
 }
 
+static ROUTE_HANDLER(get_metrics)
+{
+    json_t *stats = stats_report(request->monitor, err);
+
+    if (!stats)
+        return err->code;
+    request->text = metrics_text(stats);
+    json_decref(stats);
+    return request->text ? 0 : fail(err, -ENOMEM, "out of memory");
+}
+
 static const struct field connect_fields[] = {
     {.name = "port", .type = FIELD_NUMBER, .required = true, .max = UINT32_MAX},
     {.name = "timeout_ms", .type = FIELD_NUMBER, .min = 1, .max = 60000},
@@ -166,6 +178,7 @@ const struct route vm_routes[] = {
     {"PATCH", "/vm", set_state, AFTER_START, state_fields},
     {"PUT", "/vm/stop", stop, ANY_TIME, stop_fields},
     {"GET", "/stats", get_stats, ANY_TIME, NULL},
+    {"GET", "/metrics", get_metrics, ANY_TIME, NULL},
     {"PUT", "/vsock/connect", connect_vsock, AFTER_START, connect_fields},
     {0},
 };

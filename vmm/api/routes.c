@@ -14,12 +14,8 @@ const struct route *const route_tables[] = {
 };
 
 const struct lacking_route lacking_routes[] = {
-    {"/mmds", LACKING_MMDS},
-    {"/cpu-config", LACKING_TEMPLATES},
-    {"/pmem", LACKING_PMEM},
-    {"/hotplug", LACKING_HOTPLUG},
-    {"/balloon/hinting", LACKING_HINTING},
-    {0},
+    {"/mmds", LACKING_MMDS},       {"/cpu-config", LACKING_TEMPLATES},    {"/pmem", LACKING_PMEM},
+    {"/hotplug", LACKING_HOTPLUG}, {"/balloon/hinting", LACKING_HINTING}, {0},
 };
 
 static int refuse_lacking(const char *path, struct vmm_error *err)
@@ -86,6 +82,20 @@ static const struct route *find_route(struct request *request, const char *metho
     return NULL;
 }
 
+/* A query has only texts, so those that read as numbers become them. */
+static void add_query(json_t *body, json_t *query)
+{
+    const char *key;
+    json_t *text;
+
+    json_object_foreach (query, key, text) {
+        json_t *number = json_loads(json_string_value(text), JSON_DECODE_ANY, NULL);
+
+        json_object_set(body, key, json_is_integer(number) ? number : text);
+        json_decref(number);
+    }
+}
+
 static int read_body(struct request *request, const struct route *route, const char *body,
                      size_t length, struct vmm_error *err)
 {
@@ -94,10 +104,12 @@ static int read_body(struct request *request, const struct route *route, const c
     request->body = length ? schema_parse(body, length, "the body", err) : json_object();
     if (!request->body)
         return length ? err->code : fail_errno(err, "cannot read the body");
+    if (route->fields && !strcmp(route->method, "GET"))
+        add_query(request->body, request->query);
     return schema_check(request->body, route->fields ? route->fields : nothing, err);
 }
 
-static int run_handler(struct request *request, const struct route *route, struct vmm_error *err)
+int request_run(struct request *request, const struct route *route, struct vmm_error *err)
 {
     struct monitor *monitor = request->monitor;
     int result;
@@ -107,9 +119,11 @@ static int run_handler(struct request *request, const struct route *route, struc
     request->vm = monitor->vm;
     /* Firecracker's clients match these two messages. */
     if (route->time == BEFORE_START && request->vm)
-        result = fail(err, -EBUSY, "The requested operation is not supported after starting the microVM.");
+        result = fail(err, -EBUSY,
+                      "The requested operation is not supported after starting the microVM.");
     else if (route->time == AFTER_START && !request->vm)
-        result = fail(err, -EAGAIN, "The requested operation is not supported before starting the microVM.");
+        result = fail(err, -EAGAIN,
+                      "The requested operation is not supported before starting the microVM.");
     else
         result = route->handle(request, err);
     if (route->time == BEFORE_START)
@@ -129,13 +143,21 @@ void routes_dispatch(struct request *request, const char *method, const char *pa
     request->route = route;
     request->stream_fd = -1;
     if (!route || read_body(request, route, body, length, &err) ||
-        run_handler(request, route, &err))
+        request_run(request, route, &err))
         request_fail(request, &err);
     else if (request->stream_fd >= 0)
         request->status = 101;
     else if (!request->status)
         request->status = request->reply || request->text ? 200 : 204;
     request->id = NULL;
+}
+
+int request_check_id(const struct request *request, const char *key, struct vmm_error *err)
+{
+    if (text_is(request->body, key, request->id))
+        return 0;
+    return fail(err, -EINVAL, "the path has the id '%.100s', but %s is '%.100s'", request->id, key,
+                get_text(request->body, key));
 }
 
 void request_fail(struct request *request, const struct vmm_error *err)
@@ -150,6 +172,7 @@ void request_fail(struct request *request, const struct vmm_error *err)
 
 void request_free(struct request *request)
 {
+    json_decref(request->query);
     json_decref(request->body);
     json_decref(request->reply);
     free(request->text);

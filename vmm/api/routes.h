@@ -8,10 +8,12 @@
 #include "vmm/api/schema.h"
 #include "vmm/api/support.h"
 
-#define JSON_FORMAT JSON_REAL_PRECISION(12)
+#define JSON_FORMAT    JSON_REAL_PRECISION(12)
+#define MAX_HEAT_CELLS 16384
 
 struct request {
     struct monitor *monitor;
+    json_t *query; /* the URL's arguments, as texts; may be NULL */
     const struct route *route;
     struct vmm *vm;  /* NULL while there is none */
     const char *id;  /* what the route's final "*" matched */
@@ -42,7 +44,7 @@ struct route {
     const char *method, *path;
     route_handler *handle;
     enum route_time time;
-    const struct field *fields; /* NULL if it takes no body */
+    const struct field *fields; /* of the body, or of a GET's query; NULL if it takes none */
 };
 
 /* Firecracker's routes for what vmm lacks, each with all that is below it. Ends with NULLs. */
@@ -50,7 +52,8 @@ extern const struct lacking_route {
     const char *path, *feature;
 } lacking_routes[];
 
-extern const struct route vm_routes[], job_routes[], setup_routes[], device_routes[], memory_routes[];
+extern const struct route vm_routes[], job_routes[], setup_routes[], device_routes[],
+    memory_routes[];
 
 /* All of them, and then NULL. */
 extern const struct route *const route_tables[];
@@ -58,6 +61,12 @@ extern const struct route *const route_tables[];
 /* Answers a request whose `monitor` is set. It always ends with a status. */
 void routes_dispatch(struct request *request, const char *method, const char *path,
                      const char *body, size_t length);
+
+/* Runs a route's handler, if now is its time. */
+int request_run(struct request *request, const struct route *route, struct vmm_error *err);
+
+/* Firecracker has a device's id both in the path and under `key` in the body. They must agree. */
+int request_check_id(const struct request *request, const char *key, struct vmm_error *err);
 
 /* Makes the error the request's answer. */
 void request_fail(struct request *request, const struct vmm_error *err);

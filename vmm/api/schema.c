@@ -99,6 +99,18 @@ static bool asks_for_nothing(const json_t *value)
            (json_is_object(value) && !json_object_size(value));
 }
 
+static bool holds_texts(json_t *object)
+{
+    const char *key;
+    json_t *value;
+
+    json_object_foreach (object, key, value) {
+        if (!json_is_string(value))
+            return false;
+    }
+    return json_is_object(object);
+}
+
 static int check_number(const json_t *value, const struct field *field, const char *path,
                         struct vmm_error *err)
 {
@@ -154,6 +166,8 @@ static int check_value(json_t *value, const struct field *field, const char *pat
         return check_number(value, field, path, err);
     case FIELD_OBJECT:
         return check_object(value, field->fields, path, err);
+    case FIELD_LABELS:
+        return holds_texts(value) ? 0 : fail(err, -EINVAL, "%s must be an object of strings", path);
     case FIELD_LIST:
         return check_list(value, field, path, err);
     case FIELD_LACKING:
@@ -226,6 +240,22 @@ uint64_t get_number(const json_t *object, const char *key)
 bool get_bool(const json_t *object, const char *key)
 {
     return json_is_true(json_object_get(object, key));
+}
+
+bool text_is(const json_t *object, const char *key, const char *text)
+{
+    const char *value = get_text(object, key);
+
+    return value && text && !strcmp(value, text);
+}
+
+json_t *find_entry(const json_t *list, const char *key, const char *id)
+{
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        if (text_is(json_array_get(list, i), key, id))
+            return json_array_get(list, i);
+    }
+    return NULL;
 }
 
 void put_json(json_t *object, const char *key, json_t *value)

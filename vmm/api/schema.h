@@ -11,6 +11,7 @@ enum field_type {
     FIELD_BOOL,
     FIELD_NUMBER, /* whole */
     FIELD_OBJECT,
+    FIELD_LABELS,  /* an object of any texts */
     FIELD_LIST,    /* of objects */
     FIELD_LACKING, /* known from Firecracker; refused unless it is false, empty or "None" */
 };
@@ -39,6 +40,10 @@ int schema_refuse(const char *feature, struct vmm_error *err);
 const char *get_text(const json_t *object, const char *key);
 uint64_t get_number(const json_t *object, const char *key);
 bool get_bool(const json_t *object, const char *key);
+bool text_is(const json_t *object, const char *key, const char *text);
+
+/* The entry of a list whose `key` is `id`, or NULL. */
+json_t *find_entry(const json_t *list, const char *key, const char *id);
 
 /* These take over `value`, and leave the key out if that is NULL. */
 void put_json(json_t *object, const char *key, json_t *value);

@@ -26,6 +26,7 @@
     X(start_daemon)                                                                                \
     X(stop_daemon)                                                                                 \
     X(get_connection_info)                                                                         \
+    X(get_connection_values)                                                                       \
     X(lookup_connection_value)                                                                     \
     X(create_response_from_buffer)                                                                 \
     X(create_response_for_upgrade)                                                                 \
@@ -63,8 +64,7 @@ struct exchange {
     bool answering;
 };
 
-/* Over the limit, the connection that has been quiet longest makes way: none can lock others out.
- */
+/* Over the limit, the connection that has been quiet longest goes, so none locks others out. */
 static void drop_quietest(void)
 {
     struct slot *quietest = NULL;
@@ -257,6 +257,14 @@ static bool add_to_body(struct exchange *exchange, const char *data, size_t leng
     return true;
 }
 
+static enum MHD_Result add_argument(void *query, enum MHD_ValueKind kind, const char *key,
+                                    const char *value)
+{
+    (void)kind;
+    put_json(query, key, printable_json(value ? value : ""));
+    return MHD_YES;
+}
+
 static enum MHD_Result on_request(void *unused, struct MHD_Connection *connection, const char *path,
                                   const char *method, const char *version, const char *data,
                                   size_t *length, void **context)
@@ -280,6 +288,9 @@ static enum MHD_Result on_request(void *unused, struct MHD_Connection *connectio
     /* Through a proxy, and from some clients, the target is a whole URL. */
     if (!strncmp(path, "http://", strlen("http://")))
         path = strchrnul(path + strlen("http://"), '/');
+    exchange->request.query = json_object();
+    http.get_connection_values(connection, MHD_GET_ARGUMENT_KIND, add_argument,
+                               exchange->request.query);
     routes_dispatch(&exchange->request, method, *path ? path : "/", exchange->body,
                     exchange->length);
     set_handling(connection, exchange, false);

@@ -7,21 +7,9 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <zlib.h>
-
-json_t *find_entry(const json_t *list, const char *key, const char *id)
-{
-    for (size_t i = 0; id && i < json_array_size(list); i++) {
-        const char *text = get_text(json_array_get(list, i), key);
-
-        if (text && !strcmp(text, id))
-            return json_array_get(list, i);
-    }
-    return NULL;
-}
 
 json_t *settings_copy(struct monitor *monitor)
 {
@@ -181,10 +169,7 @@ SECTION(put_logger)
 
 SECTION(put_metrics)
 {
-    if (logger_open(&monitor->metrics_fd, get_text(value, "metrics_path"), err))
-        return err->code;
-    eventfd_write(monitor->wake_fd, 1); /* the main thread keeps the time between flushes */
-    return 0;
+    return logger_open(&monitor->metrics_fd, get_text(value, "metrics_path"), err);
 }
 
 SECTION(put_serial)

@@ -40,6 +40,3 @@ json_t *settings_report(struct monitor *monitor);
 
 /* Replaces the buckets that a "rate_limiter" object has. `limiter` may be NULL. */
 void settings_read_limit(const json_t *limiter, struct vmm_rate_limit *limit);
-
-/* The entry of a list whose `key` is `id`, or NULL. */
-json_t *find_entry(const json_t *list, const char *key, const char *id);

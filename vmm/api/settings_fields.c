@@ -1,4 +1,4 @@
-/* The shapes of Firecracker's configuration. docs/openapi.json is tested against these tables. */
+/* The shapes of Firecracker's configuration. docs/openapi.yaml is tested against these tables. */
 #include "vmm/api/settings.h"
 
 #define MAX_INTERVAL_S 65535
@@ -25,7 +25,11 @@ const struct field boot_source_fields[] = {
 
 const struct field machine_fields[] = {
     {.name = "vcpu_count", .type = FIELD_NUMBER, .required = true, .min = 1, .max = VMM_MAX_CPUS},
-    {.name = "mem_size_mib", .type = FIELD_NUMBER, .required = true, .min = 2, .max = MAX_MEMORY_MIB},
+    {.name = "mem_size_mib",
+     .type = FIELD_NUMBER,
+     .required = true,
+     .min = 2,
+     .max = MAX_MEMORY_MIB},
     {.name = "smt", .type = FIELD_BOOL},
     {.name = "track_dirty_pages", .type = FIELD_BOOL},
     {.name = "huge_pages", .type = FIELD_TEXT, .choices = "None|Transparent|2M"},
@@ -109,7 +113,10 @@ const struct field balloon_patch_fields[] = {
 };
 
 const struct field balloon_interval_fields[] = {
-    {.name = "stats_polling_interval_s", .type = FIELD_NUMBER, .required = true, .max = MAX_INTERVAL_S},
+    {.name = "stats_polling_interval_s",
+     .type = FIELD_NUMBER,
+     .required = true,
+     .max = MAX_INTERVAL_S},
     {0},
 };
 
@@ -142,7 +149,10 @@ const struct field config_fields[] = {
     {.name = "machine-config", .type = FIELD_OBJECT, .fields = machine_fields},
     {.name = "boot-source", .type = FIELD_OBJECT, .required = true, .fields = boot_source_fields},
     {.name = "drives", .type = FIELD_LIST, .max = VMM_MAX_DISKS, .fields = drive_fields},
-    {.name = "network-interfaces", .type = FIELD_LIST, .max = VMM_MAX_NETS, .fields = interface_fields},
+    {.name = "network-interfaces",
+     .type = FIELD_LIST,
+     .max = VMM_MAX_NETS,
+     .fields = interface_fields},
     {.name = "vsock", .type = FIELD_OBJECT, .fields = vsock_fields},
     {.name = "entropy", .type = FIELD_OBJECT, .fields = entropy_fields},
     {.name = "balloon", .type = FIELD_OBJECT, .fields = balloon_fields},

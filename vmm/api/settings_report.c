@@ -104,6 +104,7 @@ json_t *settings_report(struct monitor *monitor)
 
     json_t *balloon = json_object_get(report, "balloon");
 
-    put_number(balloon, "stats_polling_interval_s", get_number(balloon, "stats_polling_interval_s"));
+    put_number(balloon, "stats_polling_interval_s",
+               get_number(balloon, "stats_polling_interval_s"));
     return report;
 }

@@ -1,5 +1,4 @@
-/* The commands that look at running VMs, or change their state: list, stats, pause, resume, stop.
- */
+/* vmm list, stats, pause, resume and stop. */
 #include "vmm/cli/client.h"
 #include "vmm/cli/output.h"
 
@@ -7,7 +6,6 @@
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -15,13 +13,8 @@
 
 static void print_list(const json_t *vms)
 {
-    int width = (int)strlen("NAME");
+    int width = name_width(vms);
 
-    for (size_t i = 0; i < json_array_size(vms); i++) {
-        int length = (int)strlen(text_in(json_array_get(vms, i), "name"));
-
-        width = length > width ? length : width;
-    }
     printf("%-*s  %-12s %8s %5s %10s %10s\n", width, "NAME", "STATE", "PID", "CPUS", "MEMORY",
            "RESIDENT");
     for (size_t i = 0; i < json_array_size(vms); i++) {

@@ -29,57 +29,51 @@ static FLAG_PARSER(set_microseconds)
     return 0;
 }
 
-/* The flag's `offset` has no field to name, so it picks the feature. */
-enum lacking {
-    MMDS,
-    PCI,
-    FILTERS,
-    BOOT_TIMER,
-    MODULES,
-    STATE_FILES
-};
+#define REFUSAL(name, feature)                                                                     \
+    static FLAG_PARSER(name)                                                                       \
+    {                                                                                              \
+        (void)field;                                                                               \
+        return schema_refuse(feature, err);                                                        \
+    }
 
-static int refuse(const struct flag *flag, const char *text, void *field, struct vmm_error *err)
-{
-    static const char *const features[] = {
-        [MMDS] = LACKING_MMDS,
-        [PCI] = "PCI; its devices are virtio-mmio",
-        [FILTERS] = "custom seccomp filters; its own are built in",
-        [BOOT_TIMER] = "the boot timer device",
-        [MODULES] = "filtering the log by module",
-        [STATE_FILES] = "Firecracker's state-file format; 'vmm inspect' describes its own",
-    };
-
-    (void)text, (void)field;
-    return schema_refuse(features[flag->offset], err);
-}
+REFUSAL(no_mmds, LACKING_MMDS)
+REFUSAL(no_pci, "PCI; its devices are virtio-mmio")
+REFUSAL(no_filters, "custom seccomp filters; its own are built in")
+REFUSAL(no_boot_timer, "the boot timer device")
+REFUSAL(no_modules, "filtering the log by module")
+REFUSAL(no_state_files, "Firecracker's state-file format; 'vmm inspect' describes its own")
 
 #define OPTION(member) offsetof(struct firecracker_options, member)
 
 static const struct flag firecracker_flags[] = {
-    {"api-sock", "PATH", flag_text, OPTION(host.socket_path), "the control socket; without it, --id is the VM's name", 0},
+    {"api-sock", "PATH", flag_text, OPTION(host.socket_path),
+     "the control socket; without it, --id is the VM's name", 0},
     {"id", "ID", flag_text, OPTION(id), "what logs and the API call this VM", 0},
-    {"config-file", "FILE", flag_text, OPTION(config_path), "boot the VM that this JSON describes", 0},
-    {"no-api", NULL, flag_set, OPTION(host.no_api), "have no control socket; needs --config-file", 0},
+    {"config-file", "FILE", flag_text, OPTION(config_path), "boot the VM that this JSON describes",
+     0},
+    {"no-api", NULL, flag_set, OPTION(host.no_api), "have no control socket; needs --config-file",
+     0},
     {"log-path", "FILE", flag_text, OPTION(log_path), "log to this file or FIFO, not to stderr", 0},
     {"level", "LEVEL", flag_text, OPTION(level), "Off, Error, Warning, Info, Debug or Trace", 0},
     {"show-level", NULL, flag_set, OPTION(show_level), "put the level in each line of the log", 0},
     {"show-log-origin", NULL, flag_set, OPTION(show_origin), "put an origin there too", 0},
-    {"metrics-path", "FILE", flag_text, OPTION(metrics_path), "append metrics here every minute", 0},
-    {"http-api-max-payload-size", "BYTES", flag_count, OPTION(max_body_bytes), "the largest request body (default 51200)", 0},
+    {"metrics-path", "FILE", flag_text, OPTION(metrics_path), "append metrics here every minute",
+     0},
+    {"http-api-max-payload-size", "BYTES", flag_count, OPTION(max_body_bytes),
+     "the largest request body (default 51200)", 0},
     {"no-seccomp", NULL, flag_set, OPTION(host.no_sandbox), "do without the seccomp filters", 0},
     {"no-sandbox", NULL, flag_set, OPTION(host.no_sandbox), NULL, 0},
     {"start-time-us", "N", set_microseconds, OPTION(start_us), NULL, 0},
     {"start-time-cpu-us", "N", set_microseconds, OPTION(start_cpu_us), NULL, 0},
     {"parent-cpu-time-us", "N", set_microseconds, OPTION(parent_cpu_us), NULL, 0},
-    {"metadata", "FILE", refuse, MMDS, NULL, 0},
-    {"mmds-size-limit", "BYTES", refuse, MMDS, NULL, 0},
-    {"enable-pci", NULL, refuse, PCI, NULL, 0},
-    {"seccomp-filter", "FILE", refuse, FILTERS, NULL, 0},
-    {"boot-timer", NULL, refuse, BOOT_TIMER, NULL, 0},
-    {"module", "NAME", refuse, MODULES, NULL, 0},
-    {"snapshot-version", NULL, refuse, STATE_FILES, NULL, 0},
-    {"describe-snapshot", "FILE", refuse, STATE_FILES, NULL, 0},
+    {"metadata", "FILE", no_mmds, 0, NULL, 0},
+    {"mmds-size-limit", "BYTES", no_mmds, 0, NULL, 0},
+    {"enable-pci", NULL, no_pci, 0, NULL, 0},
+    {"seccomp-filter", "FILE", no_filters, 0, NULL, 0},
+    {"boot-timer", NULL, no_boot_timer, 0, NULL, 0},
+    {"module", "NAME", no_modules, 0, NULL, 0},
+    {"snapshot-version", NULL, no_state_files, 0, NULL, 0},
+    {"describe-snapshot", "FILE", no_state_files, 0, NULL, 0},
     {0},
 };
 
@@ -121,7 +115,8 @@ static int configure(struct monitor *monitor, const struct firecracker_options *
                     err))
         return err->code;
     if (options->metrics_path &&
-        put_section(monitor, "metrics", json_pack("{ss}", "metrics_path", options->metrics_path), err))
+        put_section(monitor, "metrics", json_pack("{ss}", "metrics_path", options->metrics_path),
+                    err))
         return err->code;
     if (options->config_path &&
         (settings_load_file(monitor, options->config_path, err) || launch_boot(monitor, err)))

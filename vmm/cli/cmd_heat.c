@@ -109,7 +109,8 @@ static void write_xml_text(FILE *file, const char *text)
 static void write_cell(FILE *file, size_t x, size_t y, size_t side, const uint64_t bytes[KINDS],
                        uint64_t total)
 {
-    fprintf(file, "<rect x=\"%zu\" y=\"%zu\" width=\"%zu\" height=\"%zu\" fill=\"#", x, y, side, side);
+    fprintf(file, "<rect x=\"%zu\" y=\"%zu\" width=\"%zu\" height=\"%zu\" fill=\"#", x, y, side,
+            side);
     for (size_t channel = 0; channel < 3; channel++) {
         uint64_t sum = 0;
 
@@ -180,7 +181,8 @@ struct heat_options {
 
 static const struct flag heat_flags[] = {
     {"svg", "FILE", flag_text, OPTION(svg_path), "draw the map in this file", 0},
-    {"cells", "N", flag_count, OPTION(cells), "slices of memory (default 1024, or 4096 with --svg)", 0},
+    {"cells", "N", flag_count, OPTION(cells), "slices of memory (default 1024, or 4096 with --svg)",
+     0},
     {"json", NULL, flag_set, OPTION(json), "print JSON", 0},
     {0},
 };
@@ -233,7 +235,8 @@ static int reclaim(int argc, char **argv)
     if (size && vmm_parse_size(size, 0, &bytes, &err))
         usage_error(&reclaim_command, "%s", err.message);
     if (size && !bytes)
-        usage_error(&reclaim_command, "SIZE must be more than zero; leave it out for all that is idle");
+        usage_error(&reclaim_command,
+                    "SIZE must be more than zero; leave it out for all that is idle");
 
     json_t *body = json_object(), *reply;
 

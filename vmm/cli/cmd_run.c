@@ -1,5 +1,4 @@
 /* The commands that hold a VM: run, receive and restore. */
-#include "vmm/api/sockets.h"
 #include "vmm/cli/foreground.h"
 
 #include <errno.h>
@@ -8,8 +7,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define CONSOLE_HELP                                                                               \
-    "The guest's serial port is on stdin and stdout. On a terminal, Ctrl-A x ends the VM."
 #define BALLOON_STATS_MS 5000
 
 struct run_options {
@@ -146,6 +143,7 @@ const struct command run_command = {
                             "with its status.",
     .flags = run_flags,
     .host_flags = host_flags,
+    .resource_flags = resource_flags,
     .guest_command = true,
     .run = run,
 };
@@ -161,7 +159,7 @@ static const struct flag receive_flags[] = {
     {"key", "FILE", flag_text, RECEIVE(receive.key_file), "encrypt with a key from 'vmm keygen'",
      0},
     {"insecure", NULL, flag_set, RECEIVE(receive.insecure), "allow TCP without a key", 0},
-    {"faults", "per-vcpu|exit|single", flag_choice, RECEIVE(host.config.faults),
+    {"faults", FAULT_MODES, flag_choice, RECEIVE(host.config.faults),
      "who serves the guest's page faults", 0},
     {"link-timeout", "DURATION", flag_duration, RECEIVE(receive.link_timeout_ms),
      "silence after which the link counts as broken", 0},
@@ -175,7 +173,6 @@ static int receive(int argc, char **argv)
     struct receive_options options = {.receive.size = sizeof(options.receive)};
     char address[PATH_MAX];
     struct vmm_error err;
-    struct vmm_job *job;
 
     options.receive.address = parse_arguments(&receive_command, argc, argv, &options).operands[0];
     host_options_finish(&receive_command, &options.host);
@@ -184,12 +181,9 @@ static int receive(int argc, char **argv)
 
     struct monitor *monitor = foreground_open(&options.host, NULL);
 
-    if (vmm_receive(foreground_create_vm(&options.host), &options.receive, &job, &err) ||
-        vmm_job_get_address(job, address, sizeof(address), &err))
+    if (monitor_receive(monitor, foreground_create_vm(&options.host), &options.receive, address,
+                        &err))
         foreground_fail(&err);
-    migration_release(monitor_set_migration(monitor, job, true));
-    if (!strncmp(address, "unix:", strlen("unix:")))
-        sockets_own(address + strlen("unix:"));
     make_printable(address);
     fprintf(stderr, "listening on %s\n", address);
     foreground_serve();
@@ -202,6 +196,7 @@ const struct command receive_command = {
     .details = ADDRESS_HELP "\n" CONSOLE_HELP,
     .flags = receive_flags,
     .host_flags = host_flags,
+    .resource_flags = resource_flags,
     .min_operands = 1,
     .max_operands = 1,
     .run = receive,
@@ -217,7 +212,7 @@ struct restore_options {
 static const struct flag restore_flags[] = {
     {"load", "lazy|map|eager", flag_choice, RESTORE(restore.load),
      "on demand (default), shared with clones, or all first", 0},
-    {"faults", "per-vcpu|exit|single", flag_choice, RESTORE(host.config.faults),
+    {"faults", FAULT_MODES, flag_choice, RESTORE(host.config.faults),
      "who serves the guest's page faults", 0},
     {"no-prefetch", NULL, flag_set, RESTORE(restore.no_prefetch),
      "neither use nor write the working-set record", 0},
@@ -251,6 +246,7 @@ const struct command restore_command = {
     .details = CONSOLE_HELP,
     .flags = restore_flags,
     .host_flags = host_flags,
+    .resource_flags = resource_flags,
     .min_operands = 1,
     .max_operands = 1,
     .run = restore,

@@ -1,5 +1,5 @@
-/* vmm top. It draws over its own last table and sets no terminal mode, so it has none to restore. */
-#include "vmm/api/settings.h"
+/* vmm top. It draws over its own last table and sets no terminal mode, so it has none to restore.
+ */
 #include "vmm/cli/client.h"
 #include "vmm/cli/output.h"
 
@@ -46,8 +46,9 @@ static uint64_t vcpu_sum(const json_t *vm, const char *key)
 /* A VM that was not there before, or was another process, has no rates yet. */
 static json_t *make_row(const json_t *vm, const json_t *before, double seconds)
 {
-    static const char *const copied[] = {"name", "state", "pid", "memory_bytes", "resident_bytes",
-                                         "working_set_bytes", "evicted_bytes"};
+    static const char *const copied[] = {"name",         "state",          "pid",
+                                         "memory_bytes", "resident_bytes", "working_set_bytes",
+                                         "evicted_bytes"};
     static const struct {
         const char *name, *key;
         uint64_t (*count)(const json_t *vm, const char *key);
@@ -67,7 +68,8 @@ static json_t *make_row(const json_t *vm, const json_t *before, double seconds)
         put_json(row, copied[i], value ? json_incref(value) : json_null());
     }
     for (size_t i = 0; i < COUNT(rates); i++) {
-        uint64_t now = rates[i].count(vm, rates[i].key), then = rates[i].count(before, rates[i].key);
+        uint64_t now = rates[i].count(vm, rates[i].key),
+                 then = rates[i].count(before, rates[i].key);
         double rate = now > then ? (double)(now - then) * rates[i].scale / seconds : 0;
 
         put_json(row, rates[i].name, known ? json_real(rate) : json_null());
@@ -83,7 +85,8 @@ static json_t *make_rows(const struct sample *now, const struct sample *before)
     for (size_t i = 0; i < json_array_size(now->vms); i++) {
         const json_t *vm = json_array_get(now->vms, i);
 
-        json_array_append_new(rows, make_row(vm, find_entry(before->vms, "name", get_text(vm, "name")), seconds));
+        json_array_append_new(
+            rows, make_row(vm, find_entry(before->vms, "name", get_text(vm, "name")), seconds));
     }
     return rows;
 }

@@ -31,7 +31,10 @@ void usage_error(const struct command *command, const char *format, ...)
     vsnprintf(line, sizeof(line), format, args);
     va_end(args);
     make_printable(line);
-    fprintf(stderr, "vmm: %s (see 'vmm %s%s--help')\n", line, name, *name ? " " : "");
+    if (command == &firecracker_command)
+        fprintf(stderr, "vmm: %s (see 'vmm --help' and 'vmm help firecracker')\n", line);
+    else
+        fprintf(stderr, "vmm: %s (see 'vmm %s%s--help')\n", line, name, *name ? " " : "");
     exit(EXIT_USAGE);
 }
 
@@ -76,13 +79,14 @@ static _Noreturn void print_help(const struct command *command)
         printf("\n%s\n", command->details);
     print_flags("Options", command->flags);
     print_flags("Host options", command->host_flags);
+    print_flags("Memory and CPU options", command->resource_flags);
     exit(EXIT_SUCCESS);
 }
 
 /* Finds a flag by its letter or, if that is 0, by its name. */
 static const struct flag *find_flag(const struct command *command, const char *name, char letter)
 {
-    const struct flag *tables[] = {command->flags, command->host_flags};
+    const struct flag *tables[] = {command->flags, command->host_flags, command->resource_flags};
     struct suggestion suggestion = {.typed = name};
 
     for (size_t i = 0; i < COUNT(tables); i++) {
@@ -234,6 +238,14 @@ FLAG_PARSER(flag_size)
 FLAG_PARSER(flag_duration)
 {
     return vmm_parse_duration(text, field, err);
+}
+
+/* To the library a zero means "not set", which no one who types it means. */
+FLAG_PARSER(flag_period)
+{
+    if (flag_duration(flag, text, field, err))
+        return err->code;
+    return *(uint64_t *)field ? 0 : fail(err, -EINVAL, "it must be at least 1ms");
 }
 
 FLAG_PARSER(flag_cpus)

@@ -40,6 +40,7 @@ flag_parser flag_count;    /* unsigned, at least 1 */
 flag_parser flag_choice;   /* int or an enum: the position in the flag's `value` */
 flag_parser flag_size;     /* uint64_t bytes; needs a unit */
 flag_parser flag_duration; /* uint64_t milliseconds */
+flag_parser flag_period;   /* the same, at least 1 */
 flag_parser flag_cpus;     /* struct cpu_list, from "0,2-5" */
 
 /* For a command whose only option is a bool that --json sets. */
@@ -49,9 +50,9 @@ struct command {
     const char *name;
     const char *usage; /* what follows the name */
     const char *summary;
-    const char *details;           /* for --help; may be NULL */
-    const struct flag *flags;      /* may be NULL */
-    const struct flag *host_flags; /* a second table, for the same options struct */
+    const char *details;                            /* for --help; may be NULL */
+    const struct flag *flags;                       /* may be NULL */
+    const struct flag *host_flags, *resource_flags; /* more tables, for the same options struct */
     unsigned min_operands, max_operands;
     bool guest_command;                /* what follows "--" is a command for the guest */
     int (*run)(int argc, char **argv); /* gets what follows the name; returns the exit status */

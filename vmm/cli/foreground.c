@@ -1,5 +1,6 @@
 #include "vmm/cli/foreground.h"
 
+#include "vmm/api/metrics.h"
 #include "vmm/api/server.h"
 #include "vmm/api/sockets.h"
 #include "vmm/cli/ending.h"
@@ -26,6 +27,7 @@ static struct {
     char default_name[32];
     int listener;
     bool serving;
+    uint64_t metrics_due_ms;
     char **command;
     pthread_t command_thread;
     int command_status;
@@ -170,6 +172,28 @@ static void start_serving(void)
     }
 }
 
+static void own_vsock(void *unused, const struct vmm_device_info *device)
+{
+    (void)unused;
+    if (device->kind == VMM_DEVICE_VSOCK && device->path)
+        sockets_own(device->path);
+}
+
+/* Flushes the metrics if that is due. Returns how long the main loop may then sleep. */
+static int keep_metrics(void)
+{
+    struct vmm_error lost; /* the next line counts it */
+    uint64_t now = now_ms();
+
+    if (self.monitor.metrics_fd < 0 || !self.monitor.vm)
+        return -1;
+    if (now >= self.metrics_due_ms) {
+        metrics_flush(&self.monitor, &lost);
+        self.metrics_due_ms = now + METRICS_PERIOD_MS;
+    }
+    return (int)(self.metrics_due_ms - now);
+}
+
 static void main_loop(void)
 {
     struct monitor *monitor = &self.monitor;
@@ -185,13 +209,14 @@ static void main_loop(void)
 
         if (state == VMM_STATE_EXITED)
             return;
-        if (has_guest(state) && !had_guest && monitor->host.vsock_path)
-            sockets_own(monitor->host.vsock_path);
+        if (has_guest(state) && !had_guest)
+            vmm_list_devices(vm, own_vsock, NULL, NULL);
         had_guest = has_guest(state);
 
         /* Until there is a guest, Ctrl-C is for the monitor. */
         bool typing = had_guest && terminal_take();
         bool background = had_guest && !typing && terminal_is_open();
+        int sleep_ms = keep_metrics();
         struct pollfd fds[] = {
             {.fd = monitor->wake_fd, .events = POLLIN},
             {.fd = typing ? STDIN_FILENO : -1, .events = POLLIN},
@@ -199,7 +224,7 @@ static void main_loop(void)
             {.fd = vm ? vmm_event_fd(vm) : -1, .events = POLLIN},
         };
 
-        if (poll(fds, COUNT(fds), background ? BACKGROUND_CHECK_MS : -1) < 0)
+        if (poll(fds, COUNT(fds), background ? BACKGROUND_CHECK_MS : sleep_ms) < 0)
             continue;
         if (fds[0].revents)
             eventfd_read(monitor->wake_fd, &(eventfd_t){0});
@@ -247,6 +272,7 @@ void foreground_serve(void)
         vmm_stop(vm);
         if (vmm_wait(vm, -1, &reason, &err))
             status = report_error(&err);
+        metrics_flush(monitor, &err);
     }
 
     bool alone = server_stop();

@@ -4,6 +4,9 @@
 #include "vmm/api/monitor.h"
 #include "vmm/cli/host.h"
 
+#define CONSOLE_HELP                                                                               \
+    "The guest's serial port is on stdin and stdout. On a terminal, Ctrl-A x ends the VM."
+
 /*
  * Sets up signals, the control socket and the console, and returns the process's one monitor.
  * `guest_command`, if not NULL, is run once the guest is up, and has the standard streams instead

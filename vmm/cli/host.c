@@ -129,14 +129,6 @@ static FLAG_PARSER(set_halt_poll)
     return 0;
 }
 
-/* To the library a zero means "not set", which no one who types it means. */
-static FLAG_PARSER(set_period)
-{
-    if (flag_duration(flag, text, field, err))
-        return err->code;
-    return *(uint64_t *)field ? 0 : fail(err, -EINVAL, "it must be at least 1ms");
-}
-
 static FLAG_PARSER(set_limit)
 {
     if (flag_size(flag, text, field, err))
@@ -157,15 +149,22 @@ const struct flag host_flags[] = {
     {"vsock", "PATH", flag_text, HOST(config.vsock_path), "a Unix socket for vsock connections", 0},
     {"console", "FILE", flag_text, HOST(console_path),
      "append the serial port's output here, with no input", 0},
+    {"user", "USER", flag_text, HOST(user), "become this user once KVM is open", 0},
+    {"no-sandbox", NULL, flag_set, HOST(no_sandbox), "do without the seccomp filters", 0},
+    {"verbose", NULL, flag_set, HOST(verbose), "log more than warnings", 0},
+    {0},
+};
+
+const struct flag resource_flags[] = {
     {"memory-backend", "anon|memfd|hugetlb", set_backend, HOST(config.backend),
      "what holds guest memory", 0},
     {"memory-limit", "SIZE", set_limit, HOST(config.memory_limit_bytes),
      "run in a memory cgroup with this limit", 0},
-    {"aging", "DURATION", set_period, HOST(config.aging_period_ms),
+    {"aging", "DURATION", flag_period, HOST(config.aging_period_ms),
      "measure the working set with this period", 0},
     {"kernel-aging", NULL, flag_set, HOST(config.kernel_aging),
      "age and reclaim through the kernel's MGLRU", 0},
-    {"reclaim-after", "DURATION", set_period, HOST(config.reclaim_after_ms),
+    {"reclaim-after", "DURATION", flag_period, HOST(config.reclaim_after_ms),
      "evict pages that stay idle this long", 0},
     {"cold-store", "DIR", flag_text, HOST(config.cold_store), "the folder for evicted pages", 0},
     {"cold-store-limit", "SIZE", set_limit, HOST(config.cold_store_limit_bytes),
@@ -175,9 +174,6 @@ const struct flag host_flags[] = {
     {"pin", "CPUS", flag_cpus, HOST(pins), "host CPUs for the vCPUs in turn, such as 0,2-5", 0},
     {"halt-poll", "NS", set_halt_poll, HOST(config.halt_poll_ns),
      "nanoseconds a halted vCPU polls; 0 for none", 0},
-    {"user", "USER", flag_text, HOST(user), "become this user once KVM is open", 0},
-    {"no-sandbox", NULL, flag_set, HOST(no_sandbox), "do without the seccomp filters", 0},
-    {"verbose", NULL, flag_set, HOST(verbose), "log more than warnings", 0},
     {0},
 };
 

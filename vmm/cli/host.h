@@ -13,7 +13,7 @@ struct host_options {
     bool no_api, no_sandbox, verbose;
 };
 
-extern const struct flag host_flags[];
+extern const struct flag host_flags[], resource_flags[];
 
 /* Checks the flags against each other and completes `config`. Exits after a usage error. */
 void host_options_finish(const struct command *command, struct host_options *host);

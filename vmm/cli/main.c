@@ -7,9 +7,10 @@
 #include <unistd.h>
 
 static const struct command *const commands[] = {
-    &run_command,     &receive_command, &migrate_command, &snapshot_command, &restore_command,
-    &inspect_command, &list_command,    &stats_command,   &pause_command,    &resume_command,
-    &stop_command,    &keygen_command,  &doctor_command,  &stress_command,   &exec_command,
+    &run_command,     &exec_command,     &list_command,    &top_command,     &stats_command,
+    &pause_command,   &resume_command,   &stop_command,    &receive_command, &migrate_command,
+    &keygen_command,  &snapshot_command, &restore_command, &inspect_command, &heat_command,
+    &reclaim_command, &doctor_command,   &stress_command,
 };
 
 static void print_overview(FILE *out)
@@ -51,11 +52,15 @@ static int dispatch(int argc, char **argv)
     if (choice_index("--help|-h|help", argv[1]) >= 0) {
         char *help[] = {"--help", NULL};
 
+        if (argc > 2 && !strcmp(argv[2], "firecracker"))
+            return firecracker_command.run(1, help);
         if (argc > 2)
             return find_command(argv[2])->run(1, help);
         print_overview(stdout);
         return EXIT_SUCCESS;
     }
+    if (argv[1][0] == '-')
+        return firecracker_command.run(argc - 1, argv + 1);
     return find_command(argv[1])->run(argc - 2, argv + 2);
 }
 

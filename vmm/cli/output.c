@@ -3,6 +3,8 @@
 #include "vmm/api/routes.h"
 
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 struct size_text size_text(uint64_t bytes)
@@ -33,6 +35,25 @@ const char *text_in(const json_t *object, const char *key)
     const char *text = get_text(object, key);
 
     return text ? text : "-";
+}
+
+int name_width(const json_t *vms)
+{
+    int width = (int)strlen("NAME");
+
+    for (size_t i = 0; i < json_array_size(vms); i++) {
+        int length = (int)strlen(text_in(json_array_get(vms, i), "name"));
+
+        width = length > width ? length : width;
+    }
+    return width;
+}
+
+bool is_screen(void)
+{
+    const char *kind = getenv("TERM");
+
+    return isatty(STDOUT_FILENO) && !(kind && !strcmp(kind, "dumb"));
 }
 
 void print_json(const json_t *value)

@@ -17,6 +17,12 @@ struct size_text size_in(const json_t *object, const char *key);
 /* A text in a reply, or "-". */
 const char *text_in(const json_t *object, const char *key);
 
+/* Of the NAME column for a list of VMs. */
+int name_width(const json_t *vms);
+
+/* Whether stdout is a terminal that understands colours and cursor movements. */
+bool is_screen(void);
+
 /* One object and a newline, on stdout. */
 void print_json(const json_t *value);
 
