@@ -8,6 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "vmm/aging/aging.h"
 #include "vmm/base/file.h"
 #include "vmm/base/util.h"
 #include "vmm/core/arch.h"
@@ -146,5 +147,6 @@ int vmm_doctor(vmm_check_fn report, void *opaque)
     check_userfaultfd(&doctor);
     check_huge_pages(&doctor);
     check_devices(&doctor);
+    aging_doctor(report, opaque);
     return doctor.failures;
 }

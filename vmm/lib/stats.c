@@ -1,4 +1,5 @@
 /* The public calls for statistics. */
+#include "vmm/aging/aging.h"
 #include "vmm/core/vcpu.h"
 #include "vmm/lib/handle.h"
 
@@ -14,7 +15,13 @@ int vmm_get_stats(struct vmm *vm, struct vmm_stats *theirs, struct vmm_error *er
     struct machine *machine = vm->machine;
     struct vmm_stats stats = {.state = machine_state(machine),
                               .backend = backend_of(machine->paging.backing)};
+    struct ager_stats aging;
 
+    ager_get_stats(vm->ager, &aging);
+    stats.aging = aging.known;
+    stats.working_set_bytes = aging.working_set_bytes;
+    stats.cold_store_bytes = aging.cold_store_bytes;
+    stats.aging_passes = aging.passes;
     if (machine_assembled(machine)) {
         struct guest_memory *memory = machine->memory;
         struct pager_stats paging;

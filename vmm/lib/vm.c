@@ -1,6 +1,7 @@
 /* The public calls for a VM's life cycle. */
 #include <stdlib.h>
 
+#include "vmm/aging/aging.h"
 #include "vmm/base/util.h"
 #include "vmm/core/arch.h"
 #include "vmm/lib/handle.h"
@@ -29,6 +30,8 @@ int vmm_create(const struct vmm_config *theirs, struct vmm **out, struct vmm_err
     if (!vm)
         return error_no_memory(err);
     ret = machine_create(&config, &vm->machine, err);
+    if (!ret)
+        ret = ager_create(vm->machine, &vm->ager, err);
     if (ret)
         vmm_destroy(vm);
     else
@@ -44,7 +47,9 @@ void vmm_destroy(struct vmm *vm)
         vmm_stop(vm);
         job_join(vm->machine);
     }
+    ager_stop(vm->ager);
     machine_destroy(vm->machine);
+    ager_destroy(vm->ager);
     free(vm);
 }
 
