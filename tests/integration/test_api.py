@@ -82,7 +82,7 @@ def test_the_description_lacks_no_route_or_field():
     assert routes == {(method, path) for method, path, _ in operations()}
     described = {key for schema in spec()["components"]["schemas"].values()
                  for key in schema["properties"]}
-    assert set(re.findall(r'\.name = "(.+?)"', source)) - described == {"cells"}
+    assert set(re.findall(r'\.name = "(.+?)"', source)) <= described
 
 
 def test_routes_keep_to_their_time(vmm, monitor):
