@@ -1,0 +1,55 @@
+/*
+ * Which virtio devices a VM has: from the configuration at a boot, or from a saved shape matched to
+ * this host's files. Nothing here opens anything.
+ */
+#pragma once
+
+#include <limits.h>
+#include <net/ethernet.h>
+
+#include "vmm/base/state.h"
+
+#define SPEC_MAX_DEVICES (VMM_MAX_DISKS + VMM_MAX_NETS + 3)
+#define SPEC_ID_BYTES    128
+#define MAC_TEXT_BYTES   sizeof("00:00:00:00:00:00")
+
+/* As the guest sees it. A disk has one limit, the first. */
+enum direction {
+    DIRECTION_IN,
+    DIRECTION_OUT,
+    DIRECTIONS
+};
+
+struct device_spec {
+    enum vmm_device_kind kind;
+    char id[SPEC_ID_BYTES];
+    bool saved; /* it comes from a shape, so the host's file must fit it */
+    struct vmm_rate_limit limits[DIRECTIONS];
+    uint64_t capacity_bytes;
+    bool read_only, ignore_flush, no_io_uring;
+    uint8_t mac[ETH_ALEN];
+    uint32_t vsock_cid;
+    struct vmm_balloon balloon;
+    char path[PATH_MAX]; /* the image, tap or socket; may be empty */
+};
+
+/* In the order of their slots. */
+struct device_specs {
+    uint32_t count;
+    struct device_spec list[SPEC_MAX_DEVICES];
+};
+
+/* `specs` starts zeroed in these two. */
+int specs_from_boot(struct device_specs *specs, const struct vmm_config *config,
+                    const struct vmm_boot *boot, struct vmm_error *err);
+
+/* Saves or loads. */
+int specs_code(struct device_specs *specs, struct state *shape, struct vmm_error *err);
+
+/* Replaces the paths of loaded specs with those that `config` gives, and names any it lacks. */
+int specs_match(struct device_specs *specs, const struct vmm_config *config, struct vmm_error *err);
+
+int spec_set_path(struct device_spec *spec, const char *path, struct vmm_error *err);
+
+/* The result points into `spec` and `mac`. */
+struct vmm_device_info spec_describe(const struct device_spec *spec, char mac[MAC_TEXT_BYTES]);
