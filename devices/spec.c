@@ -205,6 +205,7 @@ static void code_spec(struct codec *codec, struct device_spec *spec)
     codec_u64(codec, &spec->capacity_bytes);
     codec_bool(codec, &spec->read_only);
     codec_bool(codec, &spec->ignore_flush);
+    codec_bool(codec, &spec->no_io_uring);
     codec_bytes(codec, spec->mac, sizeof(spec->mac));
     codec_u32(codec, &spec->vsock_cid);
     codec_bool(codec, &spec->balloon.deflate_on_oom);

@@ -153,6 +153,8 @@ bool virtio_drain(struct virtio *device, uint64_t deadline_ns)
     bool drained = !device->type->drain || device->type->drain(device, deadline_ns);
 
     publish(device);
+    /* Requests that were waiting for room get no ring of their own. */
+    event_signal(device->doorbell.fd);
     return drained;
 }
 
@@ -255,7 +257,7 @@ int virtio_create(const struct virtio_type *type, struct device_env *env, struct
         *queue = (struct queue){.memory = env->memory, .size = QUEUE_MAX_SIZE};
     for (int i = 0; i < DIRECTIONS; i++)
         limiter_set(&device->limiters[i], &spec->limits[i]);
-    ret = type->open(device, err);
+    ret = type->open ? type->open(device, err) : 0;
     if (ret)
         return ret;
     if (device->acknowledged_fd < 0 || loop_watch(env->loop, &device->doorbell, EPOLLIN) ||

@@ -15,7 +15,7 @@
 
 struct virtio;
 
-/* A kind of device. Every call but `open` and `serve` is optional. */
+/* A kind of device. Every call but `serve` is optional. */
 struct virtio_type {
     uint32_t id;
     unsigned queue_count;

@@ -1,0 +1,193 @@
+#include "devices/block/io.h"
+
+#include <liburing.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "vmm/base/util.h"
+
+struct list {
+    struct io_operation *first, *last;
+};
+
+struct io {
+    bool has_ring;
+    struct io_uring ring;
+
+    /* Without a ring. */
+    struct thread worker;
+    pthread_mutex_t lock;
+    pthread_cond_t work;
+    struct list waiting, finished;
+    bool stopping;
+    int finished_fd;
+};
+
+static void list_append(struct list *list, struct io_operation *operation)
+{
+    operation->next = NULL;
+    *(list->first ? &list->last->next : &list->first) = operation;
+    list->last = operation;
+}
+
+static struct io_operation *list_take(struct list *list)
+{
+    struct io_operation *operation = list->first;
+
+    if (operation)
+        list->first = operation->next;
+    return operation;
+}
+
+static ssize_t perform(const struct io_operation *op)
+{
+    switch (op->kind) {
+    case IO_READ:
+        return preadv(op->fd, op->iov, (int)op->iov_count, (off_t)op->offset);
+    case IO_WRITE:
+        return pwritev(op->fd, op->iov, (int)op->iov_count, (off_t)op->offset);
+    case IO_SYNC:
+        return fdatasync(op->fd);
+    default:
+        return fallocate(op->fd, op->flags, (off_t)op->offset, (off_t)op->length);
+    }
+}
+
+static void work(void *opaque)
+{
+    struct io *io = opaque;
+
+    pthread_mutex_lock(&io->lock);
+    while (!io->stopping) {
+        struct io_operation *operation = list_take(&io->waiting);
+
+        if (!operation) {
+            pthread_cond_wait(&io->work, &io->lock);
+            continue;
+        }
+        pthread_mutex_unlock(&io->lock);
+        operation->result = perform(operation);
+        if (operation->result < 0)
+            operation->result = -errno;
+        pthread_mutex_lock(&io->lock);
+        if (!io->finished.first)
+            event_signal(io->finished_fd);
+        list_append(&io->finished, operation);
+    }
+    pthread_mutex_unlock(&io->lock);
+}
+
+/* A ring's operations bypass seccomp, so it is limited to these before it is enabled. */
+static bool open_ring(struct io_uring *ring)
+{
+    struct io_uring_restriction only[] = {
+        {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_READV},
+        {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_WRITEV},
+        {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_FSYNC},
+        {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_FALLOCATE},
+    };
+
+    if (io_uring_queue_init(IO_MAX_IN_FLIGHT, ring, IORING_SETUP_R_DISABLED) < 0)
+        return false;
+    if (!io_uring_register(ring->ring_fd, IORING_REGISTER_RESTRICTIONS, only, ARRAY_SIZE(only)) &&
+        !io_uring_register(ring->ring_fd, IORING_REGISTER_ENABLE_RINGS, NULL, 0))
+        return true;
+    io_uring_queue_exit(ring);
+    return false;
+}
+
+int io_create(bool plain, const struct spawner *spawner, struct io **out, struct vmm_error *err)
+{
+    struct io *io = *out = calloc(1, sizeof(*io));
+
+    if (!io)
+        return error_no_memory(err);
+    io->has_ring = !plain && open_ring(&io->ring);
+    if (io->has_ring)
+        return 0;
+    pthread_mutex_init(&io->lock, NULL);
+    pthread_cond_init(&io->work, NULL);
+    io->finished_fd = event_create();
+    if (io->finished_fd < 0)
+        return error_code(err, io->finished_fd, "cannot make an event for a disk");
+    return thread_start(&io->worker, spawner, THREAD_DEVICE, "vmm-disk", work, io, err);
+}
+
+void io_destroy(struct io *io)
+{
+    if (io && io->has_ring) {
+        io_uring_queue_exit(&io->ring);
+    } else if (io) {
+        pthread_mutex_lock(&io->lock);
+        io->stopping = true;
+        pthread_mutex_unlock(&io->lock);
+        pthread_cond_signal(&io->work);
+        thread_join(&io->worker);
+        close_fd(&io->finished_fd);
+    }
+    free(io);
+}
+
+int io_fd(const struct io *io)
+{
+    return io->has_ring ? io->ring.ring_fd : io->finished_fd;
+}
+
+static void prepare(struct io_uring_sqe *entry, struct io_operation *op)
+{
+    switch (op->kind) {
+    case IO_READ:
+        io_uring_prep_readv(entry, op->fd, op->iov, op->iov_count, op->offset);
+        break;
+    case IO_WRITE:
+        io_uring_prep_writev(entry, op->fd, op->iov, op->iov_count, op->offset);
+        break;
+    case IO_SYNC:
+        io_uring_prep_fsync(entry, op->fd, IORING_FSYNC_DATASYNC);
+        break;
+    default:
+        io_uring_prep_fallocate(entry, op->fd, op->flags, (off_t)op->offset, (off_t)op->length);
+    }
+    io_uring_sqe_set_data(entry, op);
+}
+
+void io_queue(struct io *io, struct io_operation *operation)
+{
+    if (io->has_ring) {
+        prepare(io_uring_get_sqe(&io->ring), operation);
+        return;
+    }
+    pthread_mutex_lock(&io->lock);
+    list_append(&io->waiting, operation);
+    pthread_mutex_unlock(&io->lock);
+    pthread_cond_signal(&io->work);
+}
+
+bool io_submit(struct io *io)
+{
+    while (io->has_ring && io_uring_sq_ready(&io->ring))
+        if (io_uring_submit(&io->ring) <= 0)
+            return false;
+    return true;
+}
+
+struct io_operation *io_take(struct io *io)
+{
+    struct io_operation *operation;
+    struct io_uring_cqe *entry;
+
+    if (io->has_ring) {
+        if (io_uring_peek_cqe(&io->ring, &entry) < 0)
+            return NULL;
+        operation = io_uring_cqe_get_data(entry);
+        operation->result = entry->res;
+        io_uring_cqe_seen(&io->ring, entry);
+        return operation;
+    }
+    pthread_mutex_lock(&io->lock);
+    operation = list_take(&io->finished);
+    if (operation && !io->finished.first)
+        event_drain(io->finished_fd);
+    pthread_mutex_unlock(&io->lock);
+    return operation;
+}
