@@ -1,29 +1,82 @@
 #include "devices/devices.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-#include "devices/generation.h"
+#include "devices/balloon.h"
+#include "devices/block/block.h"
+#include "devices/net/net.h"
+#include "devices/rng.h"
+#include "devices/set.h"
 #include "devices/uart.h"
+#include "devices/vsock/vsock.h"
 #include "vmm/base/util.h"
 
-struct devices {
-    struct device_env *env;
-    struct uart *uart;
-    struct generation generation;
-    struct loop_watch wake;
-    atomic_bool resumed;
+static const struct virtio_type *const types[] = {
+    [VMM_DEVICE_DISK] = &block_type,      [VMM_DEVICE_NET] = &net_type,
+    [VMM_DEVICE_VSOCK] = &vsock_type,     [VMM_DEVICE_RNG] = &rng_type,
+    [VMM_DEVICE_BALLOON] = &balloon_type,
 };
+
+/* A call that is carried out on the loop. */
+struct errand {
+    struct devices *devices;
+    uint64_t deadline_ns;
+    struct state *state;
+    struct vmm_error *err;
+    int result;
+};
+
+struct virtio *devices_find(struct devices *devices, enum vmm_device_kind kind, const char *id)
+{
+    for (uint32_t i = 0; i < devices->specs->count; i++) {
+        const struct device_spec *spec = &devices->specs->list[i];
+
+        if (spec->kind == kind && (!id || !strcmp(id, spec->id)))
+            return devices->virtio[i];
+    }
+    return NULL;
+}
+
+static void set_virtio_running(struct devices *devices, bool running)
+{
+    for (uint32_t i = 0; i < devices->specs->count; i++)
+        virtio_set_running(devices->virtio[i], running);
+}
 
 static void woken(void *opaque, uint32_t events)
 {
     struct devices *devices = opaque;
+    struct virtio *vsock = devices_find(devices, VMM_DEVICE_VSOCK, NULL);
 
     (void)events;
     event_drain(devices->wake.fd);
-    if (!devices->resumed)
-        return;
-    uart_set_running(devices->uart, true);
-    generation_resume(&devices->generation, devices->env);
+    if (devices->halted) {
+        set_virtio_running(devices, false);
+        if (vsock)
+            vsock_hang_up(vsock);
+    } else if (devices->resumed) {
+        uart_set_running(devices->uart, true);
+        generation_resume(&devices->generation, devices->env);
+        set_virtio_running(devices, true);
+    }
+}
+
+static int create_virtio(struct devices *devices, const struct vmm_config *config,
+                         const struct vmm_boot *boot, struct state *shape, struct vmm_error *err)
+{
+    struct device_specs *specs = devices->specs = calloc(1, sizeof(*specs));
+    int ret;
+
+    if (!specs)
+        return error_no_memory(err);
+    ret = boot ? specs_from_boot(specs, config, boot, err) : specs_code(specs, shape, err);
+    if (!ret && !boot)
+        ret = specs_match(specs, config, err);
+    for (uint32_t i = 0; !ret && i < specs->count; i++)
+        ret = virtio_create(types[specs->list[i].kind], devices->env, &specs->list[i],
+                            &devices->virtio[i], err);
+    return ret;
 }
 
 int devices_create(struct device_env *env, const struct vmm_config *config,
@@ -33,11 +86,10 @@ int devices_create(struct device_env *env, const struct vmm_config *config,
     struct devices *devices = calloc(1, sizeof(*devices));
     int ret = 0;
 
-    (void)boot;
-    (void)shape;
     if (!devices)
         return error_no_memory(err);
     devices->env = env;
+    pthread_mutex_init(&devices->specs_lock, NULL);
     devices->wake = (struct loop_watch){.fd = event_create(), .ready = woken, .opaque = devices};
     if (devices->wake.fd < 0 || loop_watch(env->loop, &devices->wake, EPOLLIN))
         ret = error_errno(err, "cannot make an event for the devices");
@@ -45,6 +97,8 @@ int devices_create(struct device_env *env, const struct vmm_config *config,
         ret = uart_create(env, config->console, &devices->uart, err);
     if (!ret)
         ret = generation_init(&devices->generation, env, err);
+    if (!ret)
+        ret = create_virtio(devices, config, boot, shape, err);
     if (ret)
         devices_destroy(devices);
     else
@@ -56,25 +110,37 @@ void devices_destroy(struct devices *devices)
 {
     if (!devices)
         return;
+    for (size_t i = 0; i < ARRAY_SIZE(devices->virtio); i++)
+        virtio_destroy(devices->virtio[i]);
     uart_destroy(devices->uart);
     loop_watch(devices->env->loop, &devices->wake, 0);
     close_fd(&devices->wake.fd);
+    free(devices->specs);
     free(devices);
 }
 
 static void pause_all(void *opaque)
 {
-    struct devices *devices = opaque;
+    struct errand *errand = opaque;
+    struct devices *devices = errand->devices;
 
     uart_set_running(devices->uart, false);
+    set_virtio_running(devices, false);
+    for (uint32_t i = 0; !errand->result && i < devices->specs->count; i++)
+        if (!virtio_drain(devices->virtio[i], errand->deadline_ns))
+            errand->result = error_set(errand->err, ETIMEDOUT,
+                                       "the host has not finished the I/O of disk '%s' in time",
+                                       devices->specs->list[i].id);
 }
 
 int devices_pause(struct devices *devices, uint64_t deadline_ns, struct vmm_error *err)
 {
+    struct errand errand = {.devices = devices, .deadline_ns = deadline_ns, .err = err};
+
     devices->resumed = false;
-    if (loop_call(devices->env->loop, pause_all, devices, deadline_ns))
+    if (loop_call(devices->env->loop, pause_all, &errand, deadline_ns))
         return error_set(err, ETIMEDOUT, "the devices are waiting for guest memory");
-    return 0;
+    return errand.result;
 }
 
 void devices_resume(struct devices *devices)
@@ -85,14 +151,30 @@ void devices_resume(struct devices *devices)
 
 void devices_halt(struct devices *devices)
 {
-    devices->resumed = false;
+    devices->halted = true;
+    event_signal(devices->wake.fd);
 }
 
+static void code_all(void *opaque)
+{
+    struct errand *errand = opaque;
+    struct devices *devices = errand->devices;
+    int ret = uart_code(devices->uart, errand->state, errand->err);
+
+    if (!ret)
+        ret = generation_code(&devices->generation, errand->state, errand->err);
+    for (uint32_t i = 0; !ret && i < devices->specs->count; i++)
+        ret = virtio_code(devices->virtio[i], errand->state, i, errand->err);
+    errand->result = ret;
+}
+
+/* On the loop, because a paused VM still takes vsock connections. Nothing there can be stuck. */
 int devices_save(struct devices *devices, struct state *state, struct vmm_error *err)
 {
-    int ret = uart_code(devices->uart, state, err);
+    struct errand errand = {.devices = devices, .state = state, .err = err};
 
-    return ret ? ret : generation_code(&devices->generation, state, err);
+    loop_call(devices->env->loop, code_all, &errand, DEADLINE_NEVER);
+    return errand.result;
 }
 
 int devices_load(struct devices *devices, struct state *state, enum wake_reason wake,
@@ -104,32 +186,61 @@ int devices_load(struct devices *devices, struct state *state, enum wake_reason 
     return ret;
 }
 
-/* The rest concerns only virtio devices, and there are none yet. */
-#pragma GCC diagnostic ignored "-Wunused-parameter"
-
 int devices_save_shape(struct devices *devices, struct state *shape, struct vmm_error *err)
 {
-    return 0;
+    int ret;
+
+    pthread_mutex_lock(&devices->specs_lock);
+    ret = specs_code(devices->specs, shape, err);
+    pthread_mutex_unlock(&devices->specs_lock);
+    return ret;
 }
 
 int devices_describe_shape(struct state *shape, vmm_device_fn report, void *opaque,
                            struct vmm_error *err)
 {
-    return 0;
+    struct device_specs *specs = calloc(1, sizeof(*specs));
+    int ret = specs ? specs_code(specs, shape, err) : error_no_memory(err);
+
+    for (uint32_t i = 0; !ret && report && i < specs->count; i++) {
+        char mac[MAC_TEXT_BYTES];
+        struct vmm_device_info info = spec_describe(&specs->list[i], mac);
+
+        report(opaque, &info);
+    }
+    free(specs);
+    return ret;
 }
 
 int devices_claim(struct devices *devices, struct vmm_error *err)
 {
-    return 0;
+    int ret = 0;
+
+    for (uint32_t i = 0; !ret && i < devices->specs->count; i++)
+        if (devices->virtio[i]->type->claim)
+            ret = devices->virtio[i]->type->claim(devices->virtio[i], err);
+    /* Part of a claim is of no use here, and would keep a migration's source from going on. */
+    if (ret)
+        devices_release(devices, NULL);
+    return ret;
 }
 
 int devices_release(struct devices *devices, struct vmm_error *err)
 {
-    return 0;
+    int ret = 0;
+
+    for (uint32_t i = 0; !ret && i < devices->specs->count; i++)
+        if (devices->virtio[i]->type->release)
+            ret = devices->virtio[i]->type->release(devices->virtio[i], err);
+    return ret;
 }
 
 int vsock_connect(struct devices *devices, uint32_t port, int timeout_ms, int *fd,
                   struct vmm_error *err)
 {
-    return error_set(err, ENODEV, "the VM has no vsock device");
+    struct virtio *vsock = devices_find(devices, VMM_DEVICE_VSOCK, NULL);
+
+    if (!vsock)
+        return error_set(err, ENODEV, "the VM has no vsock device");
+    return vsock_dial(vsock, port, timeout_ms, fd, err);
 }

@@ -54,6 +54,21 @@ int devices_save(struct devices *devices, struct state *state, struct vmm_error 
 int devices_load(struct devices *devices, struct state *state, enum wake_reason wake,
                  struct vmm_error *err);
 
+/* Any thread; neither waits for the loop. As vmm_list_devices() and vmm_get_balloon(). */
+int devices_list(struct devices *devices, vmm_device_fn report, void *opaque,
+                 struct vmm_error *err);
+int devices_get_balloon(struct devices *devices, struct vmm_balloon_stats *stats,
+                        struct vmm_error *err);
+
+/* As the public calls of these names. A NULL limit or setting stays as it is. */
+int devices_set_disk_path(struct devices *devices, const char *id, const char *path,
+                          struct vmm_error *err);
+int devices_set_limits(struct devices *devices, enum vmm_device_kind kind, const char *id,
+                       const struct vmm_rate_limit *in, const struct vmm_rate_limit *out,
+                       struct vmm_error *err);
+int devices_set_balloon(struct devices *devices, const uint64_t *target_bytes,
+                        const uint64_t *interval_ms, struct vmm_error *err);
+
 /* Any thread. As vmm_vsock_connect(). */
 int vsock_connect(struct devices *devices, uint32_t port, int timeout_ms, int *fd,
                   struct vmm_error *err);

@@ -1,1 +1,22 @@
-lib_sources += files('console.c', 'devices.c', 'generation.c', 'uart.c')
+lib_sources += files(
+  'balloon.c',
+  'block/block.c',
+  'block/image.c',
+  'block/io.c',
+  'console.c',
+  'devices.c',
+  'generation.c',
+  'limiter.c',
+  'net/net.c',
+  'net/tap.c',
+  'rng.c',
+  'settings.c',
+  'spec.c',
+  'uart.c',
+  'virtio/mmio.c',
+  'virtio/queue.c',
+  'virtio/virtio.c',
+  'vsock/dial.c',
+  'vsock/stream.c',
+  'vsock/vsock.c',
+)

@@ -23,6 +23,11 @@ static const struct {
     [VMM_DEVICE_BALLOON] = {"balloon", "balloon", NULL, 1},
 };
 
+const char *spec_noun(enum vmm_device_kind kind)
+{
+    return kinds[kind].noun;
+}
+
 static bool cid_valid(uint32_t cid)
 {
     return cid >= FIRST_GUEST_CID && cid != UINT32_MAX;
@@ -38,7 +43,8 @@ static int parse_mac(const char *text, uint8_t mac[ETH_ALEN], struct vmm_error *
         mac[i] = (uint8_t)strtoul((const char *)pair, NULL, 16);
     }
     if (mac[0] & MAC_MULTICAST || is_all_zero(mac, ETH_ALEN))
-        return error_set(err, EINVAL, "MAC address %s is multicast or zero; begin it with 02", text);
+        return error_set(err, EINVAL, "MAC address %s is multicast or zero; begin it with 02",
+                         text);
     return 0;
 }
 
@@ -56,9 +62,9 @@ static int choose_mac(const char *text, uint8_t mac[ETH_ALEN], struct vmm_error 
 int spec_set_path(struct device_spec *spec, const char *path, struct vmm_error *err)
 {
     if (!path || !*path || strlen(path) >= sizeof(spec->path))
-        return error_set(err, EINVAL, "%s '%s' needs a %s of 1 to %zu bytes",
-                         kinds[spec->kind].noun, spec->id,
-                         spec->kind == VMM_DEVICE_NET ? "tap name" : "path", sizeof(spec->path) - 1);
+        return error_set(
+            err, EINVAL, "%s '%s' needs a %s of 1 to %zu bytes", kinds[spec->kind].noun, spec->id,
+            spec->kind == VMM_DEVICE_NET ? "tap name" : "path", sizeof(spec->path) - 1);
     memcpy(spec->path, path, strlen(path) + 1);
     return 0;
 }
@@ -275,8 +281,9 @@ int specs_match(struct device_specs *specs, const struct vmm_config *config, str
         const struct device_spec *spec = &specs->list[i];
 
         if (!matched[i] && kinds[spec->kind].flag && *spec->path)
-            ret = error_set(err, ENODEV, "the VM has %s '%s', which was %s; give %s or --same-paths",
-                            kinds[spec->kind].noun, spec->id, spec->path, kinds[spec->kind].flag);
+            ret =
+                error_set(err, ENODEV, "the VM has %s '%s', which was %s; give %s or --same-paths",
+                          kinds[spec->kind].noun, spec->id, spec->path, kinds[spec->kind].flag);
     }
     return ret;
 }
@@ -296,5 +303,7 @@ struct vmm_device_info spec_describe(const struct device_spec *spec, char mac[MA
         .read_only = spec->read_only,
         .vsock_cid = spec->vsock_cid,
         .capacity_bytes = spec->capacity_bytes,
+        .limit = spec->limits[DIRECTION_IN],
+        .tx_limit = spec->limits[DIRECTION_OUT],
     };
 }

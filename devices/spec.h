@@ -49,6 +49,9 @@ int specs_code(struct device_specs *specs, struct state *shape, struct vmm_error
 /* Replaces the paths of loaded specs with those that `config` gives, and names any it lacks. */
 int specs_match(struct device_specs *specs, const struct vmm_config *config, struct vmm_error *err);
 
+/* "disk", "network interface"... */
+const char *spec_noun(enum vmm_device_kind kind);
+
 int spec_set_path(struct device_spec *spec, const char *path, struct vmm_error *err);
 
 /* The result points into `spec` and `mac`. */

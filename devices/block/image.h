@@ -6,7 +6,7 @@
 #define SECTOR_BYTES 512
 
 struct image {
-    int fd; /* -1 when closed */
+    int fd;              /* -1 when closed */
     uint64_t size_bytes; /* whole sectors */
     uint64_t device, inode;
     bool read_only, locked;

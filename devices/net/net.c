@@ -61,7 +61,8 @@ static void transmit(struct net *net)
 
         if (length < HEADER_BYTES || length > MAX_PACKET_BYTES)
             queue_fail(queue, "a packet has no header or is too long");
-        else if (writev(net->tap.fd, iov, (int)chain_slice(&chain, MEMORY_READ, 0, length, iov)) < 0)
+        else if (writev(net->tap.fd, iov, (int)chain_slice(&chain, MEMORY_READ, 0, length, iov)) <
+                 0)
             virtio_host_error(device, "send a packet to the tap", errno);
         else
             virtio_account(device, DIRECTION_OUT, DIRECTION_OUT, length - HEADER_BYTES);
@@ -245,12 +246,12 @@ static int net_open(struct virtio *device, struct vmm_error *err)
     memcpy(net->config.mac, device->spec->mac, ETH_ALEN);
     device->config = &net->config;
     device->config_bytes = sizeof(net->config);
-    device->offered_features |=
-        FEATURE(VIRTIO_NET_F_MAC) | FEATURE(VIRTIO_NET_F_MRG_RXBUF) | FEATURE(VIRTIO_NET_F_CSUM) |
-        FEATURE(VIRTIO_NET_F_HOST_TSO4) | FEATURE(VIRTIO_NET_F_HOST_TSO6) |
-        FEATURE(VIRTIO_NET_F_HOST_ECN) | FEATURE(VIRTIO_NET_F_GUEST_CSUM) |
-        FEATURE(VIRTIO_NET_F_GUEST_TSO4) | FEATURE(VIRTIO_NET_F_GUEST_TSO6) |
-        FEATURE(VIRTIO_NET_F_GUEST_ECN);
+    device->offered_features |= FEATURE(VIRTIO_NET_F_MAC) | FEATURE(VIRTIO_NET_F_MRG_RXBUF) |
+                                FEATURE(VIRTIO_NET_F_CSUM) | FEATURE(VIRTIO_NET_F_HOST_TSO4) |
+                                FEATURE(VIRTIO_NET_F_HOST_TSO6) | FEATURE(VIRTIO_NET_F_HOST_ECN) |
+                                FEATURE(VIRTIO_NET_F_GUEST_CSUM) |
+                                FEATURE(VIRTIO_NET_F_GUEST_TSO4) |
+                                FEATURE(VIRTIO_NET_F_GUEST_TSO6) | FEATURE(VIRTIO_NET_F_GUEST_ECN);
     ret = claim(device, err);
     /* A source on this host gives the tap up with its disks, and it is claimed then. */
     return ret == -EBUSY && device->spec->saved ? 0 : ret;

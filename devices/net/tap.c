@@ -31,11 +31,13 @@ int tap_open(const char *name, struct vmm_error *err)
     int fd;
 
     if (strlen(name) >= sizeof(request.ifr_name))
-        return error_set(err, EINVAL, "a tap's name has at most %d bytes: '%s'", IFNAMSIZ - 1, name);
+        return error_set(err, EINVAL, "a tap's name has at most %d bytes: '%s'", IFNAMSIZ - 1,
+                         name);
     /* Attaching would make one, connected to nothing, out of a mistyped name. */
     if (!if_nametoindex(name))
-        return error_set(err, ENODEV, "there is no tap %s; make it with 'ip tuntap add %s mode tap'",
-                         name, name);
+        return error_set(err, ENODEV,
+                         "there is no tap %s; make it with 'ip tuntap add %s mode tap'", name,
+                         name);
     memcpy(request.ifr_name, name, strlen(name));
     fd = open("/dev/net/tun", O_RDWR | O_NONBLOCK | O_CLOEXEC);
     if (fd < 0)

@@ -16,9 +16,10 @@
 /* Requests from one queue before the driver hears of them and other devices get their turn. */
 #define TURN_REQUESTS 64
 
-#define FOR_EACH_QUEUE(device, each)                                                               \
-    for (struct queue * (each) = (device)->queues;                                                 \
-         (each) < (device)->queues + (device)->type->queue_count; (each)++)
+static struct queue *queues_end(struct virtio *device)
+{
+    return device->queues + device->type->queue_count;
+}
 
 bool virtio_has(const struct virtio *device, unsigned feature_bit)
 {
@@ -52,7 +53,7 @@ static void publish(struct virtio *device)
 {
     bool wanted = false;
 
-    FOR_EACH_QUEUE (device, queue) {
+    for (struct queue *queue = device->queues; queue < queues_end(device); queue++) {
         wanted |= queue_publish(queue);
         if (queue->fault && virtio_driven(device))
             needs_reset(device, queue);
@@ -66,13 +67,13 @@ void virtio_serve(struct virtio *device)
     bool again = false;
 
     if (device->running && virtio_driven(device)) {
-        FOR_EACH_QUEUE (device, queue) {
+        for (struct queue *queue = device->queues; queue < queues_end(device); queue++) {
             queue->event_index = virtio_has(device, VIRTIO_RING_F_EVENT_IDX);
             queue->budget = TURN_REQUESTS;
             queue->look_again = false;
         }
         device->type->serve(device);
-        FOR_EACH_QUEUE (device, queue)
+        for (struct queue *queue = device->queues; queue < queues_end(device); queue++)
             again |= queue->look_again;
     }
     publish(device);
@@ -165,7 +166,7 @@ static void reset(struct virtio *device)
     go_idle(device);
     if (device->type->reset)
         device->type->reset(device);
-    FOR_EACH_QUEUE (device, queue) {
+    for (struct queue *queue = device->queues; queue < queues_end(device); queue++) {
         queue_stop(queue);
         *queue = (struct queue){.memory = device->env->memory, .size = QUEUE_MAX_SIZE};
     }
@@ -224,7 +225,7 @@ int virtio_code(struct virtio *device, struct state *state, uint32_t instance,
     codec_require(codec,
                   !(device->status & VIRTIO_CONFIG_S_FEATURES_OK) || features_acceptable(device),
                   "the guest uses a feature that the device lacks here");
-    FOR_EACH_QUEUE (device, queue)
+    for (struct queue *queue = device->queues; queue < queues_end(device); queue++)
         queue_code(queue, codec);
     if (device->type->code)
         device->type->code(device, codec);
@@ -253,7 +254,7 @@ int virtio_create(const struct virtio_type *type, struct device_env *env, struct
         .interrupt_lock = PTHREAD_MUTEX_INITIALIZER,
         .acknowledged_fd = event_create(),
     };
-    FOR_EACH_QUEUE (device, queue)
+    for (struct queue *queue = device->queues; queue < queues_end(device); queue++)
         *queue = (struct queue){.memory = env->memory, .size = QUEUE_MAX_SIZE};
     for (int i = 0; i < DIRECTIONS; i++)
         limiter_set(&device->limiters[i], &spec->limits[i]);

@@ -34,7 +34,7 @@ struct virtio_type {
     void (*idle)(struct virtio *device);
     /* Finishes the requests in flight. False if the deadline passes first. */
     bool (*drain)(struct virtio *device, uint64_t deadline_ns);
-    /* Forgets the driver: it has reset the device, or will never run here again. */
+    /* Forgets what the driver had under way. */
     void (*reset)(struct virtio *device);
     void (*write_config)(struct virtio *device, uint64_t offset, unsigned size, uint64_t value);
 };

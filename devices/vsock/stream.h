@@ -26,9 +26,9 @@ struct stream {
     uint32_t guest_port, host_port;
     bool guest_knows; /* it must get a reset when the stream ends */
     bool readable, writable, hung_up;
-    uint16_t owed_op;                     /* a packet without data to send, or 0 */
-    uint32_t host_shut, told_shut;        /* VIRTIO_VSOCK_SHUTDOWN_ bits, and those sent so far */
-    uint32_t guest_shut, applied_shut;    /* the guest's, and those passed on so far */
+    uint16_t owed_op;                  /* a packet without data to send, or 0 */
+    uint32_t host_shut, told_shut;     /* VIRTIO_VSOCK_SHUTDOWN_ bits, and those sent so far */
+    uint32_t guest_shut, applied_shut; /* the guest's, and those passed on so far */
     uint32_t guest_window, guest_took, sent; /* running counts of bytes towards the guest */
     uint32_t forwarded, told_forwarded;      /* and towards the host */
 

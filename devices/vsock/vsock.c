@@ -316,7 +316,7 @@ static void idle(struct virtio *device)
 }
 
 /* The host gets as much of the guest's last data as its sockets have room for. */
-static void reset(struct virtio *device)
+void vsock_hang_up(struct virtio *device)
 {
     struct vsock *vsock = vsock_of(device);
 
@@ -424,5 +424,5 @@ const struct virtio_type vsock_type = {
     .code = code,
     .serve = serve,
     .idle = idle,
-    .reset = reset,
+    .reset = vsock_hang_up,
 };

@@ -13,5 +13,8 @@ extern const struct virtio_type vsock_type;
 int vsock_dial(struct virtio *device, uint32_t port, int timeout_ms, int *fd,
                struct vmm_error *err);
 
+/* On the loop. Closes every stream, for a guest that will not run here again. */
+void vsock_hang_up(struct virtio *device);
+
 /* On the loop. Takes `fd` as if it had connected to the device's socket. */
 int vsock_adopt(struct virtio *device, int fd);
