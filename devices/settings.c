@@ -12,7 +12,7 @@ struct change {
     struct virtio *device;
     uint64_t deadline_ns;
     bool done;
-    struct image image;
+    struct disk_image image;
     const struct vmm_rate_limit *limits[DIRECTIONS];
     const uint64_t *target_bytes, *interval_ms;
 };
@@ -81,7 +81,7 @@ int devices_set_disk_path(struct devices *devices, const char *id, const char *p
     capacity_bytes = change.image.size_bytes;
     if (!ret)
         ret = apply(&change, switch_image, err);
-    image_close(&change.image);
+    disk_image_close(&change.image);
     if (ret)
         return ret;
     pthread_mutex_lock(&devices->specs_lock);

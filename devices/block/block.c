@@ -28,7 +28,7 @@ struct request {
 struct block {
     struct virtio virtio;
     struct virtio_blk_config config;
-    struct image image;
+    struct disk_image image;
     struct io *io;
     struct loop_watch completions;
     /* The kernel reports lost writes only once, so every later flush must fail too. */
@@ -268,7 +268,7 @@ static int block_open(struct virtio *device, struct vmm_error *err)
 {
     struct block *block = block_of(device);
     struct device_spec *spec = device->spec;
-    int ret = image_open(&block->image, spec->path, spec->read_only, err);
+    int ret = disk_image_open(&block->image, spec->path, spec->read_only, err);
 
     if (ret)
         return ret;
@@ -309,14 +309,14 @@ static void block_close(struct virtio *device)
 
     loop_watch(device->env->loop, &block->completions, 0);
     io_destroy(block->io);
-    image_close(&block->image);
+    disk_image_close(&block->image);
     for (struct request *request; (request = block->free); free(request))
         block->free = request->next_free;
 }
 
 static int claim(struct virtio *device, struct vmm_error *err)
 {
-    return image_lock(&block_of(device)->image, device->spec->path, err);
+    return disk_image_lock(&block_of(device)->image, device->spec->path, err);
 }
 
 static int release(struct virtio *device, struct vmm_error *err)
@@ -327,7 +327,7 @@ static int release(struct virtio *device, struct vmm_error *err)
         block->writes_lost = true;
         return error_errno(err, "cannot flush disk image %s", device->spec->path);
     }
-    image_unlock(&block->image);
+    disk_image_unlock(&block->image);
     return 0;
 }
 
@@ -336,25 +336,25 @@ static void code(struct virtio *device, struct codec *codec)
     codec_bool(codec, &block_of(device)->writes_lost);
 }
 
-static bool same_file(const struct image *a, const struct image *b)
+static bool same_file(const struct disk_image *a, const struct disk_image *b)
 {
     return a->device == b->device && a->inode == b->inode;
 }
 
-int block_prepare(struct virtio *device, const char *path, struct image *image,
+int block_prepare(struct virtio *device, const char *path, struct disk_image *image,
                   struct vmm_error *err)
 {
-    int ret = image_open(image, path, device->spec->read_only, err);
+    int ret = disk_image_open(image, path, device->spec->read_only, err);
 
     if (!ret && !same_file(image, &block_of(device)->image))
-        ret = image_lock(image, path, err);
+        ret = disk_image_lock(image, path, err);
     return ret;
 }
 
-bool block_switch(struct virtio *device, struct image *image, uint64_t deadline_ns)
+bool block_switch(struct virtio *device, struct disk_image *image, uint64_t deadline_ns)
 {
     struct block *block = block_of(device);
-    struct image old = block->image;
+    struct disk_image old = block->image;
 
     if (!virtio_drain(device, deadline_ns))
         return false;

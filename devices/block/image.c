@@ -22,7 +22,7 @@ static bool on_local_file_system(int fd)
     return false;
 }
 
-static int examine(struct image *image, const char *path, struct vmm_error *err)
+static int examine(struct disk_image *image, const char *path, struct vmm_error *err)
 {
     struct stat status;
     off_t end;
@@ -41,13 +41,14 @@ static int examine(struct image *image, const char *path, struct vmm_error *err)
     return 0;
 }
 
-int image_open(struct image *image, const char *path, bool read_only, struct vmm_error *err)
+int disk_image_open(struct disk_image *image, const char *path, bool read_only,
+                    struct vmm_error *err)
 {
     /* Non-blocking at first, in case it is a FIFO. */
     int flags = (read_only ? O_RDONLY : O_RDWR) | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
     int ret;
 
-    *image = (struct image){.fd = open(path, flags), .read_only = read_only};
+    *image = (struct disk_image){.fd = open(path, flags), .read_only = read_only};
     if (image->fd < 0)
         return error_errno(err, "cannot open disk image %s%s", path,
                            !read_only && (errno == EACCES || errno == EROFS)
@@ -59,21 +60,21 @@ int image_open(struct image *image, const char *path, bool read_only, struct vmm
     return ret;
 }
 
-void image_close(struct image *image)
+void disk_image_close(struct disk_image *image)
 {
-    image_unlock(image);
+    disk_image_unlock(image);
     close_fd(&image->fd);
 }
 
 /* The lock belongs to the open file, so it also keeps two VMs of one process apart. */
-static int set_lock(const struct image *image, short type)
+static int set_lock(const struct disk_image *image, short type)
 {
     struct flock whole = {.l_type = type, .l_whence = SEEK_SET};
 
     return fcntl(image->fd, F_OFD_SETLK, &whole);
 }
 
-int image_lock(struct image *image, const char *path, struct vmm_error *err)
+int disk_image_lock(struct disk_image *image, const char *path, struct vmm_error *err)
 {
     if (image->locked)
         return 0;
@@ -92,7 +93,7 @@ int image_lock(struct image *image, const char *path, struct vmm_error *err)
     return 0;
 }
 
-void image_unlock(struct image *image)
+void disk_image_unlock(struct disk_image *image)
 {
     if (image->locked)
         set_lock(image, F_UNLCK);

@@ -5,7 +5,7 @@
 
 #define SECTOR_BYTES 512
 
-struct image {
+struct disk_image {
     int fd;              /* -1 when closed */
     uint64_t size_bytes; /* whole sectors */
     uint64_t device, inode;
@@ -14,9 +14,10 @@ struct image {
 };
 
 /* Does not lock it. */
-int image_open(struct image *image, const char *path, bool read_only, struct vmm_error *err);
-void image_close(struct image *image);
+int disk_image_open(struct disk_image *image, const char *path, bool read_only,
+                    struct vmm_error *err);
+void disk_image_close(struct disk_image *image);
 
 /* One writer or any number of readers. Does nothing if it is held already. */
-int image_lock(struct image *image, const char *path, struct vmm_error *err);
-void image_unlock(struct image *image);
+int disk_image_lock(struct disk_image *image, const char *path, struct vmm_error *err);
+void disk_image_unlock(struct disk_image *image);
