@@ -1,1 +1,2 @@
+lib_sources += files('loader.c')
 subdir(arch)

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "arch/x86/kernel.h"
+#include "arch/loader.h"
 #include "arch/x86/x86.h"
 
 #define PVH_MAGIC       0x336ec578
@@ -13,6 +13,11 @@
 #define MEMORY_RESERVED 2
 #define MAX_MAP_ENTRIES (2 + MEMORY_MAX_REGIONS)
 #define LOADER_UNKNOWN  0xff
+
+#define SETUP_HEADER_OFFSET  0x1f1
+#define BZIMAGE_MIN_PROTOCOL 0x20c
+#define BZIMAGE_ENTRY_OFFSET 0x200
+#define SECTOR_BYTES         512
 
 #define TABLE_BYTES      4096
 #define TABLE_ENTRIES    512
@@ -40,6 +45,12 @@ struct pvh_boot_info {
         uint64_t gpa, size_bytes;
         uint32_t type, reserved;
     } map[MAX_MAP_ENTRIES];
+};
+
+/* Under hardware-reduced ACPI, Linux reboots by jumping to the BIOS. This is all of ours. */
+static const uint8_t reset_code[] = {
+    0xb0, I8042_RESET,        /* mov $I8042_RESET, %al */
+    0xe6, I8042_COMMAND_PORT, /* out %al, $I8042_COMMAND_PORT */
 };
 
 static struct kvm_segment segment_from(const uint64_t *gdt, uint16_t selector)
@@ -131,18 +142,17 @@ static void write_pvh_info(const struct vm *vm, const struct boot_image *image, 
 }
 
 static void write_zero_page(const struct vm *vm, const struct boot_image *image,
-                            const struct kernel *kernel, uint64_t initrd_gpa, uint8_t *low)
+                            const struct setup_header *header, uint64_t initrd_gpa, uint8_t *low)
 {
     struct boot_params *params = (struct boot_params *)(low + BOOT_INFO_GPA);
     struct map_entry map[MAX_MAP_ENTRIES];
 
+    params->hdr = *header;
     params->hdr.boot_flag = 0xaa55;
     memcpy(&params->hdr.header, "HdrS", sizeof(params->hdr.header));
-    if (kernel->setup_header_bytes)
-        memcpy(&params->hdr, image->kernel.data + SETUP_HEADER_OFFSET, kernel->setup_header_bytes);
     params->hdr.type_of_loader = LOADER_UNKNOWN;
     params->hdr.cmd_line_ptr = CMDLINE_GPA;
-    params->hdr.ramdisk_image = image->initrd.data ? (uint32_t)initrd_gpa : 0;
+    params->hdr.ramdisk_image = (uint32_t)initrd_gpa;
     params->hdr.ramdisk_size = (uint32_t)image->initrd.size_bytes;
     params->acpi_rsdp_addr = ACPI_GPA;
     params->e820_entries = (uint8_t)make_memory_map(vm->memory, map);
@@ -176,74 +186,79 @@ static int write_cmdline(const struct vm *vm, const char *cmdline, size_t max_by
     return 0;
 }
 
-/* Copies the kernel, and the initrd to as high as it may go. */
-static int load_files(struct vm *vm, const struct boot_image *image, const struct kernel *kernel,
-                      uint64_t *initrd_gpa, struct vmm_error *err)
+static int parse_bzimage(struct kernel *kernel, struct setup_header *header, struct vmm_error *err)
 {
-    uint64_t initrd_bytes = align_up(image->initrd.size_bytes, TABLE_BYTES);
-    uint64_t needed_bytes = align_up(kernel->end_gpa, TABLE_BYTES) + initrd_bytes;
-    uint64_t top_gpa = min_u64(vm->memory->regions[0].size_bytes,
-                               align_down(kernel->initrd_limit_gpa, TABLE_BYTES));
-    int ret = 0;
+    uint64_t size_bytes = kernel->file->size_bytes;
+    struct kernel_segment code;
+    size_t header_bytes;
 
-    if (needed_bytes > vm->memory->size_bytes)
-        return error_set(err, ENOMEM,
-                         "too little memory: loading %s%s takes %" PRIu64
-                         " MiB, and the VM has %" PRIu64 "; give it more",
-                         image->kernel.name, initrd_bytes ? " and its initrd" : "",
-                         div_round_up(needed_bytes, MIB), vm->memory->size_bytes / MIB);
-    if (initrd_bytes && needed_bytes > top_gpa)
-        return error_set(err, EFBIG, "the initrd %s does not fit below %" PRIu64 " MiB",
-                         image->initrd.name, top_gpa / MIB);
-    for (unsigned i = 0; !ret && i < kernel->segment_count; i++) {
-        const struct kernel_segment *segment = &kernel->segments[i];
+    if (!kernel_read(kernel, SETUP_HEADER_OFFSET, header, sizeof(*header)))
+        return kernel_truncated(kernel, err);
+    if (header->version < BZIMAGE_MIN_PROTOCOL || !(header->xloadflags & XLF_KERNEL_64))
+        return error_set(err, ENOEXEC, "the kernel %s is 32-bit or older than Linux 3.8",
+                         kernel->file->name);
+    /* The header ends where its jump lands. */
+    header_bytes = BZIMAGE_MAGIC_OFFSET - SETUP_HEADER_OFFSET + (header->jump >> 8);
+    if (header_bytes < sizeof(*header))
+        memset((uint8_t *)header + header_bytes, 0, sizeof(*header) - header_bytes);
 
-        ret = memory_write(vm->memory, segment->gpa, image->kernel.data + segment->file_offset,
-                           segment->file_bytes);
-    }
-    *initrd_gpa = top_gpa - initrd_bytes;
-    if (!ret && initrd_bytes)
-        ret = memory_write(vm->memory, *initrd_gpa, image->initrd.data, image->initrd.size_bytes);
-    return ret ? error_code(err, ret, "cannot write to guest memory") : 0;
+    code.gpa = header->pref_address;
+    code.file_offset =
+        (uint64_t)((header->setup_sects ? header->setup_sects : 4) + 1) * SECTOR_BYTES;
+    /* The size is in 16-byte units, of which the last may be partial. */
+    if (code.file_offset + max_u64(header->syssize, 1) * 16 - 15 > size_bytes)
+        return kernel_truncated(kernel, err);
+    code.file_bytes = size_bytes - code.file_offset;
+    kernel->entry_gpa = code.gpa + BZIMAGE_ENTRY_OFFSET;
+    kernel->initrd_limit_gpa = (uint64_t)header->initrd_addr_max + 1;
+    return kernel_add_segment(kernel, code, header->init_size, err);
 }
 
 static int prepare_entry(struct vm *vm, const struct boot_image *image, const struct kernel *kernel,
-                         uint64_t initrd_gpa, uint8_t *low, struct vmm_error *err)
+                         const struct setup_header *header, uint8_t *low, struct vmm_error *err)
 {
     struct kvm_regs regs = {.rip = kernel->entry_gpa, .rflags = X86_EFLAGS_FIXED};
-    int ret = write_cmdline(vm, image->cmdline, kernel->max_cmdline_bytes,
-                            (char *)low + CMDLINE_GPA, err);
+    uint64_t initrd_gpa = 0;
+    int ret = kernel_load(kernel, &image->initrd, vm->memory, &initrd_gpa, err);
 
+    if (!ret)
+        ret = write_cmdline(vm, image->cmdline, min_u64(header->cmdline_size, KERNEL_CMDLINE_BYTES),
+                            (char *)low + CMDLINE_GPA, err);
+    if (!ret)
+        ret = acpi_write(vm, low, err);
+    if (ret)
+        return ret;
+    mptable_write(vm, low);
+    memcpy(low + RESET_VECTOR_GPA, reset_code, sizeof(reset_code));
     if (kernel->pvh) {
         write_pvh_info(vm, image, initrd_gpa, low);
         regs.rbx = BOOT_INFO_GPA;
     } else {
-        write_zero_page(vm, image, kernel, initrd_gpa, low);
+        write_zero_page(vm, image, header, initrd_gpa, low);
         regs.rsi = BOOT_INFO_GPA;
     }
-    mptable_write(vm, low);
-    if (!ret)
-        ret = acpi_write(vm, low, err);
-    if (!ret)
-        ret = boot_set_mode(vm->vcpus[0].fd, low, !kernel->pvh, err);
+    ret = boot_set_mode(vm->vcpus[0].fd, low, !kernel->pvh, err);
     return ret ? ret : kvm_ioctl(vm->vcpus[0].fd, KVM_SET_REGS, &regs, err);
 }
 
 int arch_boot(struct vm *vm, const struct boot_image *image, struct vmm_error *err)
 {
+    struct kernel kernel = {.file = &image->kernel,
+                            .min_gpa = KERNEL_MIN_GPA,
+                            .limit_gpa = LOW_RAM_END_GPA,
+                            .initrd_limit_gpa = LOW_RAM_END_GPA};
+    struct setup_header header = {.cmdline_size = KERNEL_CMDLINE_BYTES};
     struct memory_span low;
-    struct kernel kernel;
-    uint64_t initrd_gpa = 0;
-    int ret = kernel_parse(&image->kernel, &kernel, err);
+    int ret = kernel_open(&kernel, "x86-64", err);
 
-    if (!ret)
-        ret = load_files(vm, image, &kernel, &initrd_gpa, err);
+    if (!ret && !kernel.elf)
+        ret = parse_bzimage(&kernel, &header, err);
     if (ret)
         return ret;
     ret = memory_acquire(vm->memory, 0, KERNEL_MIN_GPA, MEMORY_WRITE, &low);
     if (ret)
         return error_code(err, ret, "cannot write to guest memory");
-    ret = prepare_entry(vm, image, &kernel, initrd_gpa, low.host, err);
+    ret = prepare_entry(vm, image, &kernel, &header, low.host, err);
     memory_release(vm->memory, &low);
     return ret;
 }

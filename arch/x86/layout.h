@@ -14,6 +14,7 @@
 #define GENERATION_ID_GPA 0xdf010 /* off the boundaries at which guests look for option ROMs */
 #define ACPI_GPA          0xe0000
 #define MP_TABLE_GPA      0xf0000
+#define RESET_VECTOR_GPA  0xffff0
 #define KERNEL_MIN_GPA    0x100000
 
 #define LOW_RAM_END_GPA (3 * GIB)

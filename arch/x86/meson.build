@@ -5,7 +5,6 @@ lib_sources += files(
   'cpuid.c',
   'exits.c',
   'i8042.c',
-  'kernel.c',
   'model.c',
   'mptable.c',
   'msr.c',

@@ -164,7 +164,7 @@ static int set_tsc(struct vcpu *vcpu, uint64_t tsc, uint64_t read_ns, struct vmm
 
     if (vcpu->index == 0)
         set_one(vcpu, MSR_TSC, tsc ^ UINT64_C(1) << 60);
-    tsc += (uint64_t)((unsigned __int128)elapsed_since(read_ns) * khz / NS_PER_MS);
+    tsc += (uint64_t)((unsigned __int128)realtime_since_ns(read_ns) * khz / NS_PER_MS);
     return set_one(vcpu, MSR_TSC, tsc) ? 0 : error_set(err, EINVAL, "KVM refuses the saved TSC");
 }
 

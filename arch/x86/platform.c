@@ -7,7 +7,7 @@
 #define PIC_ALL_MASKED 0xff
 
 const char arch_name[] = "x86_64";
-const char arch_default_cmdline[] = "console=ttyS0 reboot=k panic=-1";
+const char arch_default_cmdline[] = "console=ttyS0 reboot=k panic=-1 pci=off";
 
 unsigned arch_memory_layout(uint64_t size_bytes, struct memory_region regions[MEMORY_MAX_REGIONS])
 {

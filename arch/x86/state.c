@@ -153,7 +153,7 @@ static int load_board(struct vm *vm, struct state *state, struct vmm_error *err)
         THEN(ret, vm->fd, KVM_SET_IRQCHIP, &saved.chips[i]);
     }
     THEN(ret, vm->fd, KVM_SET_PIT2, &saved.pit);
-    clock.clock = saved.kvmclock_ns + elapsed_since(saved.realtime_ns);
+    clock.clock = saved.kvmclock_ns + realtime_since_ns(saved.realtime_ns);
     return THEN(ret, vm->fd, KVM_SET_CLOCK, &clock);
 }
 

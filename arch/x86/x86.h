@@ -66,12 +66,6 @@ int msrs_get(struct vcpu *vcpu, struct msr_values *values, struct vmm_error *err
 int msrs_set(struct vcpu *vcpu, struct msr_values *values, struct vmm_error *err);
 void msrs_mark_dirty(struct vcpu *vcpu);
 
-/* Zero if this host's clock is behind the one that was read. */
-static inline uint64_t elapsed_since(uint64_t then_ns)
-{
-    return max_u64(realtime_ns(), then_ns) - then_ns;
-}
-
 /* ---- boot.c ---- */
 
 #define BOOT_TABLES_END_GPA (PAGE_TABLES_GPA + 0x6000)

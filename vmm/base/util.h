@@ -55,6 +55,12 @@ size_t host_page_bytes(void);
 uint64_t monotonic_ns(void);
 uint64_t realtime_ns(void);
 
+/* Zero if `then_ns` came from a clock that is ahead of this host's. */
+static inline uint64_t realtime_since_ns(uint64_t then_ns)
+{
+    return max_u64(realtime_ns(), then_ns) - then_ns;
+}
+
 #define DEADLINE_NEVER UINT64_MAX
 
 /* A monotonic deadline; a negative timeout gives DEADLINE_NEVER. */
