@@ -4,6 +4,3 @@ foreach f : ['aging.c', 'devices.c', 'exec.c', 'migrate.c', 'snapshot.c', 'stres
     lib_sources += files(f)
   endif
 endforeach
-if not import('fs').exists('devices.c')
-  lib_sources += files('no_devices.c')
-endif
