@@ -6,6 +6,7 @@
 #include "vmm/core/arch.h"
 #include "vmm/lib/handle.h"
 #include "vmm/machine/job.h"
+#include "vmm/snapshot/snapshot.h"
 
 const char *vmm_version(void)
 {
@@ -48,6 +49,7 @@ void vmm_destroy(struct vmm *vm)
         job_join(vm->machine);
     }
     ager_stop(vm->ager);
+    snapshot_history_free(vm->history);
     machine_destroy(vm->machine);
     ager_destroy(vm->ager);
     free(vm);
