@@ -258,8 +258,7 @@ static int apply_overrides(struct launch *launch, const json_t *body, struct vmm
     if (text_is(body, "huge_pages", "2M"))
         launch->config.backend = VMM_BACKEND_HUGETLB;
     if (json_array_size(overrides))
-        result =
-            vmm_inspect(get_text(body, "snapshot_path"), false, NULL, add_interface, saved, err);
+        result = vmm_inspect(get_text(body, "snapshot_path"), NULL, add_interface, saved, err);
     for (size_t i = 0; !result && i < json_array_size(overrides); i++)
         result = override_interface(launch, json_array_get(overrides, i), saved, err);
     json_decref(saved);

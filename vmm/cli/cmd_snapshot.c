@@ -3,6 +3,7 @@
 #include "vmm/cli/client.h"
 #include "vmm/cli/output.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -110,6 +111,7 @@ static void print_description(const json_t *report)
 
 static const struct flag inspect_flags[] = {
     {"no-verify", NULL, flag_set, OPTION(no_verify), "do not read and check every page", 0},
+    {"memory-file", "FILE", flag_text, OPTION(memory_path), "the memory, if it is kept apart", 0},
     {"json", NULL, flag_set, OPTION(json), "print JSON", 0},
     {0},
 };
@@ -121,9 +123,16 @@ static int inspect(int argc, char **argv)
     struct vmm_snapshot_info info = {.size = sizeof(info)};
     json_t *devices = json_array();
     struct vmm_error err;
-    int result = vmm_inspect(path, !options.no_verify, &info, append_device, devices, &err);
-    json_t *report = result ? NULL : describe(&info, devices, !options.no_verify);
+    int result = vmm_inspect(path, &info, append_device, devices, &err);
+    bool verified = false;
+    json_t *report;
 
+    if (!result && !options.no_verify) {
+        result = vmm_verify(path, options.memory_path, &err);
+        verified = !result;
+        result = result == -ENOMEDIUM ? 0 : result;
+    }
+    report = result ? NULL : describe(&info, devices, verified);
     if (report && options.json)
         print_json(report);
     else if (report)
@@ -135,7 +144,7 @@ static int inspect(int argc, char **argv)
 
 const struct command inspect_command = {
     .name = "inspect",
-    .usage = "PATH [--no-verify] [--json]",
+    .usage = "PATH [OPTIONS]",
     .summary = "Describe a snapshot and verify it",
     .flags = inspect_flags,
     .min_operands = 1,

@@ -532,9 +532,15 @@ VMM_API int vmm_snapshot(struct vmm *vm, const struct vmm_snapshot *options, str
 /* Fills an empty VM from a snapshot and starts it. */
 VMM_API int vmm_restore(struct vmm *vm, const struct vmm_restore *options, struct vmm_error *err);
 
-/* Describes a snapshot and, with `verify`, checks every page of it. `report` may be NULL. */
-VMM_API int vmm_inspect(const char *path, bool verify, struct vmm_snapshot_info *info,
-                        vmm_device_fn report, void *opaque, struct vmm_error *err);
+/* Describes a snapshot without reading its memory. `info` and `report` may be NULL. */
+VMM_API int vmm_inspect(const char *path, struct vmm_snapshot_info *info, vmm_device_fn report,
+                        void *opaque, struct vmm_error *err);
+
+/*
+ * Checks every byte of a snapshot and its bases, and of `memory_path` if that is not NULL. Returns
+ * -ENOMEDIUM if they are sound, but their memory is in a file of its own that was not given.
+ */
+VMM_API int vmm_verify(const char *path, const char *memory_path, struct vmm_error *err);
 
 /* ---- Aging ---- */
 

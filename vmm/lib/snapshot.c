@@ -38,12 +38,18 @@ int vmm_restore(struct vmm *vm, const struct vmm_restore *theirs, struct vmm_err
     return ret ? ret : snapshot_restore(vm->history, &options, err);
 }
 
-int vmm_inspect(const char *path, bool verify, struct vmm_snapshot_info *theirs,
-                vmm_device_fn report, void *opaque, struct vmm_error *err)
+int vmm_inspect(const char *path, struct vmm_snapshot_info *theirs, vmm_device_fn report,
+                void *opaque, struct vmm_error *err)
 {
     struct vmm_snapshot_info info;
-    int ret = path ? snapshot_inspect(path, verify, &info, report, opaque, err)
+    int ret = path ? snapshot_inspect(path, &info, report, opaque, err)
                    : error_set(err, EINVAL, "give the path of a snapshot");
 
     return ret || !theirs ? ret : abi_export(theirs, &info, err);
+}
+
+int vmm_verify(const char *path, const char *memory_path, struct vmm_error *err)
+{
+    return path ? snapshot_verify(path, memory_path, err)
+                : error_set(err, EINVAL, "give the path of a snapshot");
 }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "vmm/base/bitmap.h"
 
@@ -45,6 +46,13 @@ static int open_base(const struct layer *diff, struct layer **base, struct vmm_e
     snprintf(beside, sizeof(beside), "%.*s%s", (int)(basename(own) - own), own,
              basename(reference));
     ret = open_base_at(diff, beside, base, err);
+    if (ret == -ENOENT) {
+        size_t length = strlen(beside);
+
+        snprintf(beside + length, sizeof(beside) - length, ".gz");
+        if (access(beside, F_OK) == 0)
+            ret = open_base_at(diff, beside, base, err);
+    }
     if (ret && reference[0] == '/')
         ret = open_base_at(diff, reference, base, ret == -ENOENT ? err : NULL) ? ret : 0;
     if (ret)

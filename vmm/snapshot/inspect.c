@@ -13,25 +13,27 @@
 #define ZERO_STEP_BYTES (256 * KIB)
 
 /* A mapped load trusts that what is not stored reads as zeros. */
-static int verify_zeros(const struct layer *layer, uint64_t offset, uint64_t end, uint8_t *buffer,
+static int verify_zeros(const char *path, int fd, uint64_t offset, uint64_t end, uint8_t *buffer,
                         struct vmm_error *err)
 {
     while (offset < end) {
-        off_t data = lseek(layer->fd, (off_t)offset, SEEK_DATA);
+        off_t data = lseek(fd, (off_t)offset, SEEK_DATA);
         size_t length;
         int ret;
 
+        if (data < 0 && errno == ENXIO)
+            break;
         offset = data < 0 ? offset : (uint64_t)data;
         if (offset >= end)
             break;
         length = min_u64(end - offset, ZERO_STEP_BYTES);
-        ret = layer_pread(layer, buffer, length, offset, err);
+        ret = read_part(path, fd, buffer, length, offset, err);
         if (ret)
             return ret;
         if (!is_all_zero(buffer, length))
             return error_set(err, EBADMSG,
                              "%s: damaged: it has data near byte %" PRIu64 " where zeros belong",
-                             layer->path, offset);
+                             path, offset);
         offset += length;
     }
     return 0;
@@ -50,7 +52,8 @@ static int verify_pages(struct layer *layer, uint64_t first, uint64_t count,
         while (end < count && (entries[end] > ENTRY_ZERO) == stored)
             end++;
         ret = stored ? layer_read(layer, first + i, end - i, buffer, err)
-                     : verify_zeros(layer, layer->memory_offset + (first + i) * page_bytes,
+                     : verify_zeros(layer->memory_path, layer->memory_fd,
+                                    layer->memory_offset + (first + i) * page_bytes,
                                     layer->memory_offset + (first + end) * page_bytes, buffer, err);
     }
     return ret;
@@ -66,10 +69,11 @@ static int verify_block(void *opaque, uint64_t first, uint64_t count, uint8_t *b
     int ret = layer_block(layer, block, &entries, err);
 
     if (!ret && !entries)
-        ret = verify_zeros(layer, offset, offset + TABLE_BLOCK_BYTES, buffer, err);
+        ret = verify_zeros(layer->path, layer->fd, offset, offset + TABLE_BLOCK_BYTES, buffer, err);
     if (!ret && first == 0)
-        ret = verify_zeros(layer, SNAPSHOT_HEADER_BYTES, SNAPSHOT_MEMORY_OFFSET, buffer, err);
-    if (ret || layer->metadata.separate_memory)
+        ret = verify_zeros(layer->path, layer->fd, SNAPSHOT_HEADER_BYTES, SNAPSHOT_MEMORY_OFFSET,
+                           buffer, err);
+    if (ret || layer->memory_fd < 0)
         return ret;
     return verify_pages(layer, first, count, entries, buffer, err);
 }
@@ -123,19 +127,28 @@ static void describe(const struct layer *layer, struct vmm_snapshot_info *info)
     free(record);
 }
 
-static int verify_chain(const char *path, struct vmm_error *err)
+int snapshot_verify(const char *path, const char *memory_path, struct vmm_error *err)
 {
     struct image *image = NULL;
     int ret = image_open(path, &image, err);
 
+    /* First, since a memory file takes the place of any memory that the snapshot holds itself. */
     for (unsigned i = 0; !ret && i < image->depth; i++)
         ret = verify_layer(image->layers[i], err);
+    if (!ret && memory_path) {
+        ret = image_set_memory(image, &(struct vmm_restore){.memory_path = memory_path}, err);
+        ret = ret ? ret : verify_layer(image_root(image), err);
+    } else if (!ret && image_root(image)->metadata.separate_memory) {
+        ret =
+            error_set(err, ENOMEDIUM, "%s keeps its memory in a separate file, which was not given",
+                      image_root(image)->path);
+    }
     image_put(image);
     return ret;
 }
 
-int snapshot_inspect(const char *path, bool verify, struct vmm_snapshot_info *info,
-                     vmm_device_fn report, void *opaque, struct vmm_error *err)
+int snapshot_inspect(const char *path, struct vmm_snapshot_info *info, vmm_device_fn report,
+                     void *opaque, struct vmm_error *err)
 {
     struct state *shape = NULL, *state = NULL;
     struct layer *layer;
@@ -152,5 +165,5 @@ int snapshot_inspect(const char *path, bool verify, struct vmm_snapshot_info *in
     state_free(shape);
     state_free(state);
     layer_close(layer);
-    return ret || !verify ? ret : verify_chain(path, err);
+    return ret;
 }

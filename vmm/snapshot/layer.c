@@ -186,20 +186,14 @@ void layer_close(struct layer *layer)
     free(layer);
 }
 
-static int read_file(const char *path, int fd, void *buffer, size_t length, uint64_t offset,
-                     struct vmm_error *err)
+int read_part(const char *path, int fd, void *buffer, size_t length, uint64_t offset,
+              struct vmm_error *err)
 {
     int ret = pread_exact(fd, buffer, length, offset);
 
     if (ret == -ENODATA)
         return error_set(err, EBADMSG, "%s: truncated while in use", path);
     return ret ? error_code(err, ret, "cannot read %s", path) : 0;
-}
-
-int layer_pread(const struct layer *layer, void *buffer, size_t length, uint64_t offset,
-                struct vmm_error *err)
-{
-    return read_file(layer->path, layer->fd, buffer, length, offset, err);
 }
 
 int layer_block(struct layer *layer, uint64_t block, const uint64_t **out, struct vmm_error *err)
@@ -216,8 +210,8 @@ int layer_block(struct layer *layer, uint64_t block, const uint64_t **out, struc
     entries = malloc(TABLE_BLOCK_BYTES);
     if (!entries)
         return error_no_memory(err);
-    ret = layer_pread(layer, entries, TABLE_BLOCK_BYTES,
-                      layer->layout.table_offset + block * TABLE_BLOCK_BYTES, err);
+    ret = read_part(layer->path, layer->fd, entries, TABLE_BLOCK_BYTES,
+                    layer->layout.table_offset + block * TABLE_BLOCK_BYTES, err);
     if (!ret && format_checksum(entries, TABLE_BLOCK_BYTES, 0) != checksum)
         ret = error_set(err, EBADMSG,
                         "%s: damaged: block %" PRIu64 " of its page table fails its checksum",
@@ -267,7 +261,7 @@ int layer_read(struct layer *layer, uint64_t first, uint64_t count, uint8_t *dat
     int ret;
 
     if (!layer->page_source)
-        ret = read_file(layer->memory_path, layer->memory_fd, data, length,
+        ret = read_part(layer->memory_path, layer->memory_fd, data, length,
                         layer->memory_offset + offset, err);
     else if ((ret = layer->page_source(layer->page_source_opaque, offset, data, length)))
         ret = error_code(err, ret, "the page source failed at offset %#" PRIx64, offset);

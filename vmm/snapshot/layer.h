@@ -43,9 +43,9 @@ int layer_check(struct layer *layer, uint64_t first, uint64_t count, const uint8
 int layer_read(struct layer *layer, uint64_t first, uint64_t count, uint8_t *data,
                struct vmm_error *err);
 
-/* pread_exact() on the file itself. */
-int layer_pread(const struct layer *layer, void *buffer, size_t length, uint64_t offset,
-                struct vmm_error *err);
+/* pread_exact(), with an error that names the file. */
+int read_part(const char *path, int fd, void *buffer, size_t length, uint64_t offset,
+              struct vmm_error *err);
 
 /* Parses `metadata.shape` or `metadata.state`. */
 int layer_parse(const struct layer *layer, const struct blob *blob, struct state **state,

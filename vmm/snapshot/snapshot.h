@@ -20,5 +20,7 @@ int snapshot_start(struct snapshot_history *history, const struct vmm_snapshot *
 int snapshot_restore(struct snapshot_history *history, const struct vmm_restore *options,
                      struct vmm_error *err);
 
-int snapshot_inspect(const char *path, bool verify, struct vmm_snapshot_info *info,
-                     vmm_device_fn report, void *opaque, struct vmm_error *err);
+int snapshot_inspect(const char *path, struct vmm_snapshot_info *info, vmm_device_fn report,
+                     void *opaque, struct vmm_error *err);
+
+int snapshot_verify(const char *path, const char *memory_path, struct vmm_error *err);
