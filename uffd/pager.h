@@ -112,6 +112,13 @@ struct page_fetch {
     uint64_t *zero;  /* clear on entry; setting bit i says page first + i is zeros and unwritten */
 };
 
+/* What a source expects the guest to need of a huge page. */
+enum page_hint {
+    HINT_NONE,
+    HINT_SPARSE, /* scattered faults are no reason to fetch more, until there are very many */
+    HINT_WHOLE,
+};
+
 struct page_source {
     /* May block, through a reconnection for instance. A failure ends the guest. */
     int (*fetch)(struct page_source *source, struct page_fetch *fetch, struct vmm_error *err);
@@ -124,6 +131,8 @@ struct page_source {
      * the aligned block of this many. The source may change it as it learns the link's speed.
      */
     _Atomic uint64_t block_pages;
+    /* Optional: guides adaptive prefetch in one huge page. Must not block. */
+    enum page_hint (*hint)(struct page_source *source, uint64_t first, uint64_t count);
     /* The contents are in pager_alias() already, so `fetch` need not write them. */
     bool prefilled;
 };

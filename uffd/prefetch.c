@@ -13,6 +13,9 @@
 #define GROUP_UNITS  16
 #define BLOCK_FAULTS 12
 
+/* Where the source expects scattered faults, it takes this many to fetch the whole block. */
+#define SPARSE_BLOCK_FAULTS 128
+
 static uint64_t run_length(const struct pager *pager, uint64_t unit, int step, uint64_t limit)
 {
     uint64_t length = 0;
@@ -38,11 +41,28 @@ static struct span follow_run(const struct pager *pager, uint64_t unit, uint64_t
                          min_u64(unit + 1 + ahead, block.end)};
 }
 
+static struct span window_absent(struct pager *pager, uint64_t unit)
+{
+    struct page_source *source = pager->source;
+    struct span window, whole = group_of(pager, unit, pager->block_units);
+    struct block *block = block_of(pager, unit);
+    enum page_hint hint = HINT_NONE;
+
+    if (source->hint)
+        hint =
+            source->hint(source, pages_in(pager, whole.first), pages_in(pager, span_length(whole)));
+    if (hint == HINT_WHOLE ||
+        block->faults >= (hint == HINT_SPARSE ? SPARSE_BLOCK_FAULTS : BLOCK_FAULTS))
+        return whole;
+    window = follow_run(pager, unit, pager->block_units);
+    if (++block->faults > GROUP_FAULTS && hint == HINT_NONE && span_length(window) < GROUP_UNITS)
+        return group_of(pager, unit, GROUP_UNITS);
+    return window;
+}
+
 struct span prefetch_window(struct pager *pager, uint64_t unit, enum place place)
 {
     uint64_t asked = place == PLACE_ABSENT ? pager->source->block_pages : 0;
-    struct block *block = block_of(pager, unit);
-    struct span window;
 
     if (asked) {
         uint64_t units = div_round_up(asked, pager->layout.unit_pages);
@@ -53,13 +73,6 @@ struct span prefetch_window(struct pager *pager, uint64_t unit, enum place place
     }
     if (pager->config.no_prefetch || pager->block_units == 1)
         return (struct span){unit, unit + 1};
-    if (place != PLACE_ABSENT)
-        return follow_run(pager, unit, MAX_GUESS_UNITS);
-
-    if (block->faults >= BLOCK_FAULTS)
-        return group_of(pager, unit, pager->block_units);
-    window = follow_run(pager, unit, pager->block_units);
-    if (++block->faults > GROUP_FAULTS && span_length(window) < GROUP_UNITS)
-        return group_of(pager, unit, GROUP_UNITS);
-    return window;
+    return place == PLACE_ABSENT ? window_absent(pager, unit)
+                                 : follow_run(pager, unit, MAX_GUESS_UNITS);
 }

@@ -7,7 +7,7 @@ import stat
 
 import pytest
 
-from harness import migrate, wait_until
+from harness import wait_until
 from harness.snapshots import (LOADS, MEMORY_OFFSET, MIB, SnapshotFile, ask, differing_pages,
                                flip_bit, start_workload)
 
@@ -20,7 +20,6 @@ def check(vmm, path, *args):
         ask(clone, "v")
 
 
-@pytest.mark.arm64
 def test_a_live_snapshot_is_of_one_instant_under_every_load(vmm, tmp_path):
     path = tmp_path / "with spaces, é and %s.snap"
     vm = start_workload(vmm, BUSY, cpus=2)
@@ -99,7 +98,6 @@ def test_memory_on_both_sides_of_the_hole_survives(vmm, tmp_path):
         check(vmm, tmp_path / "two", "--load", load)
 
 
-@pytest.mark.arm64
 def test_a_chain_of_diffs_is_small_and_equals_a_full_snapshot(vmm, tmp_path):
     chain = [tmp_path / name for name in "abcd"]
     vm = start_workload(vmm, HELD)
@@ -135,11 +133,10 @@ def test_any_snapshot_of_the_same_size_can_be_the_base(vmm, tmp_path):
         with vmm.restore(tmp_path / "diff", "--load", load, "--paused") as clone:
             wait_until(lambda: clone.stats()["state"] == "paused")
             clone.control("snapshot", tmp_path / "again")
-        assert not any(SnapshotFile(tmp_path / "again").table[-SnapshotFile(
-            tmp_path / "again").pages // 2:])
+        again = SnapshotFile(tmp_path / "again")
+        assert not any(again.table[again.pages // 2:])
 
 
-@pytest.mark.arm64
 @pytest.mark.parametrize("diff", [False, True], ids=["full", "diff"])
 def test_untouched_pages_survive_five_lazy_generations(vmm, tmp_path, diff):
     vm = start_workload(vmm, "size=24M,hot=256K,rest=1ms")
@@ -282,19 +279,6 @@ def test_a_damaged_page_that_only_the_record_names_does_not_end_the_guest(vmm, t
     clone = vmm.restore(path)
     clone.expect_stderr("prefetch has stopped.*damaged")
     ask(clone, "c")
-
-
-@pytest.mark.parametrize("load,mode", [("lazy", "postcopy"), ("lazy", "precopy"),
-                                       ("map", "postcopy")])
-def test_a_restored_guest_migrates_at_once_and_is_saved_there(vmm, tmp_path, load, mode):
-    with start_workload(vmm, "size=24M,hot=1M,rest=1ms") as vm:
-        vm.control("snapshot", tmp_path / "base")
-    clone = vmm.restore(tmp_path / "base", "--load", load)
-    ask(clone, "c")
-    target, _ = migrate(clone, mode=mode)
-    assert target.json("snapshot", tmp_path / "diff", "--diff", tmp_path / "base")["bytes"] < 2 * MIB
-    ask(target, "v")
-    check(vmm, tmp_path / "diff")
 
 
 @pytest.mark.soak

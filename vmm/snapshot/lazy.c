@@ -5,6 +5,20 @@
 
 #include "vmm/base/bitmap.h"
 
+/* A guest that has waited this often is better served by guessing than by an exact record. */
+#define MAX_EXACT_FAULTS 32768
+
+/* Fetching a fault's neighbours would hide which of them the guest needs. */
+static enum page_hint give_hint(struct page_source *source, uint64_t first, uint64_t count)
+{
+    struct lazy_source *lazy = CONTAINER_OF(source, struct lazy_source, source);
+    const uint64_t *known = lazy->known;
+
+    if (known && bitmap_find(known, first, first + count, false) == first + count)
+        return HINT_WHOLE;
+    return lazy->allowance > 0 && lazy->faults < MAX_EXACT_FAULTS ? HINT_SPARSE : HINT_NONE;
+}
+
 static int fetch_pages(struct page_source *source, struct page_fetch *fetch, struct vmm_error *err)
 {
     struct lazy_source *lazy = CONTAINER_OF(source, struct lazy_source, source);
@@ -23,6 +37,7 @@ static void release(struct page_source *source)
 
     image_put(lazy->image);
     free(lazy->needed);
+    free(lazy->known);
     free(lazy);
 }
 
@@ -35,6 +50,7 @@ int lazy_attach(struct pager *pager, struct image *image, uint64_t record_pages,
     if (!lazy)
         return error_no_memory(err);
     lazy->source.fetch = fetch_pages;
+    lazy->source.hint = give_hint;
     lazy->source.release = release;
     lazy->image = image_get(image);
     lazy->needed = bitmap_new(pager_layout(pager)->pages);

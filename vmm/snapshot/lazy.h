@@ -10,6 +10,7 @@ struct lazy_source {
     uint64_t *needed;
     _Atomic int64_t allowance;
     _Atomic uint64_t faults;
+    uint64_t *_Atomic known; /* the record as it was found, once it has been read */
 };
 
 /* Control. Makes all of memory absent. The pager owns the result, and frees it with itself. */

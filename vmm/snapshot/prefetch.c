@@ -21,7 +21,6 @@ struct prefetcher {
     struct lazy_source *lazy;
     const struct layer *layer;
     char path[PATH_MAX];
-    uint64_t *known; /* the record as it was found */
     struct thread thread;
     pthread_mutex_t lock;
     pthread_cond_t stopping;
@@ -40,7 +39,7 @@ static int update_record(struct prefetcher *prefetcher, struct vmm_error *err)
 {
     const struct pager_layout *layout = &prefetcher->machine->memory->layout;
     uint64_t limit = prefetch_limit_pages(layout), count, missed = 0;
-    const uint64_t *known = prefetcher->known;
+    const uint64_t *known = prefetcher->lazy->known;
     uint64_t *set = bitmap_new(layout->pages);
     int ret = 0;
 
@@ -96,18 +95,18 @@ static void prefetcher_main(void *opaque)
 {
     struct prefetcher *prefetcher = opaque;
     struct machine *machine = prefetcher->machine;
+    struct lazy_source *lazy = prefetcher->lazy;
+    uint64_t *found = record_load(prefetcher->layer, prefetcher->path);
     struct vmm_error error;
 
-    prefetcher->known = record_load(prefetcher->layer, prefetcher->path);
-    if (!prefetcher->known)
-        prefetcher->known = bitmap_new(machine->memory->layout.pages);
-    else if (bulk_install(machine->memory->pager, prefetcher->lazy->image, prefetcher->known,
-                          &prefetcher->stop, &error) &&
-             machine_state(machine) != VMM_STATE_EXITED)
+    lazy->known = found ? found : bitmap_new(machine->memory->layout.pages);
+    if (found &&
+        bulk_install(machine->memory->pager, lazy->image, found, &prefetcher->stop, &error) &&
+        machine_state(machine) != VMM_STATE_EXITED)
         log_warning(&machine->log, "prefetch has stopped: %s", error.message);
-    if (prefetcher->known && keep_record(prefetcher, &error))
+    if (lazy->known && record_can_store(prefetcher->path) && keep_record(prefetcher, &error))
         log_debug(&machine->log, "the working set is not recorded: %s", error.message);
-    prefetcher->lazy->allowance = 0;
+    lazy->allowance = 0;
 }
 
 struct prefetcher *prefetcher_start(struct machine *machine, struct lazy_source *lazy)
@@ -125,6 +124,7 @@ struct prefetcher *prefetcher_start(struct machine *machine, struct lazy_source 
         !thread_start(&prefetcher->thread, &machine->spawner, THREAD_CONTROL, "vmm-prefetch",
                       prefetcher_main, prefetcher, NULL))
         return prefetcher;
+    lazy->allowance = 0;
     free(prefetcher);
     return NULL;
 }
@@ -138,6 +138,5 @@ void prefetcher_stop(struct prefetcher *prefetcher)
     pthread_cond_signal(&prefetcher->stopping);
     pthread_mutex_unlock(&prefetcher->lock);
     thread_join(&prefetcher->thread);
-    free(prefetcher->known);
     free(prefetcher);
 }

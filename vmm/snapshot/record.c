@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "vmm/base/bitmap.h"
 #include "vmm/base/file.h"
@@ -91,6 +92,14 @@ uint64_t *record_load(const struct layer *layer, const char *path)
         set = read_at(fd, 0, &layer->metadata);
     close_fd(&fd);
     return set ? set : record_read_carried(layer);
+}
+
+bool record_can_store(const char *path)
+{
+    char folder[PATH_MAX];
+
+    snprintf(folder, sizeof(folder), "%.*s", (int)(basename(path) - path), path);
+    return access(folder, W_OK) == 0;
 }
 
 int record_store(const struct layer *layer, const char *path, const uint64_t *set,

@@ -18,6 +18,9 @@ uint64_t *record_read_carried(const struct layer *layer);
 /* The one beside the snapshot at `path`, or else the one in it, or NULL. free() it. */
 uint64_t *record_load(const struct layer *layer, const char *path);
 
+/* Whether the folder of the snapshot at `path`, which is canonical, can be written. */
+bool record_can_store(const char *path);
+
 /* Replaces the one beside the snapshot at `path`. */
 int record_store(const struct layer *layer, const char *path, const uint64_t *set,
                  struct vmm_error *err);
