@@ -2,6 +2,7 @@
 
 import json
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ class Qemu(Process):
     """Boots a guest with its serial port on stdin and stdout. `args` are further options."""
 
     def __init__(self, *args: object, kernel: Path | str, initrd: Path | str = "",
-                 cmdline: str = "", cpus: int = 1, memory_mib: int = 256) -> None:
+                 cmdline: str = "", cpus: int = 1, memory_mib: int = 256,
+                 pass_fds: Sequence[int] = ()) -> None:
         self.events: list[Any] = []
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(TIMEOUT_S)
@@ -35,7 +37,7 @@ class Qemu(Process):
                 "-serial", "stdio", "-kernel", kernel, "-append", cmdline,
                 *(["-initrd", initrd] if initrd else []),
                 "-chardev", f"socket,id=qmp,fd={theirs.fileno()}", "-mon", "qmp,mode=control",
-                *args], pass_fds=[theirs.fileno()])
+                *args], pass_fds=[theirs.fileno(), *pass_fds])
 
     def _receive(self) -> Any:
         line = self._replies.readline()
