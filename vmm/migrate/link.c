@@ -1,0 +1,261 @@
+#include "vmm/migrate/link.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "vmm/base/util.h"
+
+#define PIPE_BYTES        (1 << 20)
+#define UNIX_BUFFER_BYTES (2 << 20)
+
+/* Below this, copying costs less than the two further system calls. */
+#define MIN_LENT_BYTES (64 * KIB)
+
+int link_create(int fd, struct tls_key *key, bool server, struct link **out, struct vmm_error *err)
+{
+    struct link *link = malloc(sizeof(*link));
+    int ret;
+
+    if (!link) {
+        close(fd);
+        return error_no_memory(err);
+    }
+    *link = (struct link){.fd = fd, .wake_fd = -1, .pipe = {-1, -1}};
+    /* A Unix socket refuses it, and has no need of it. */
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    ret = key ? tls_create(key, server, fd, &link->tls, err) : 0;
+    if (ret)
+        link_close(&link);
+    *out = link;
+    return ret;
+}
+
+static void close_pipe(struct link *link)
+{
+    close_fd(&link->pipe[0]);
+    close_fd(&link->pipe[1]);
+}
+
+void link_close(struct link **link)
+{
+    if (!*link)
+        return;
+    tls_destroy((*link)->tls);
+    close_pipe(*link);
+    close((*link)->fd);
+    free((*link)->body);
+    free(*link);
+    *link = NULL;
+}
+
+void link_prepare_for_pages(struct link *link)
+{
+    int domain = 0;
+
+    /* TCP sizes its buffer by itself, unless it is told a size. */
+    getsockopt(link->fd, SOL_SOCKET, SO_DOMAIN, &domain, &(socklen_t){sizeof(domain)});
+    if (domain == AF_UNIX)
+        setsockopt(link->fd, SOL_SOCKET, SO_SNDBUF, &(int){UNIX_BUFFER_BYTES}, sizeof(int));
+    if (!link->tls && !pipe2(link->pipe, O_CLOEXEC | O_NONBLOCK))
+        fcntl(link->pipe[1], F_SETPIPE_SZ, PIPE_BYTES);
+}
+
+static int await(struct link *link, short events, int timeout_ms, struct vmm_error *err)
+{
+    struct pollfd fds[] = {{.fd = link->fd, .events = events},
+                           {.fd = link->wake_fd, .events = POLLIN}};
+    int ready = poll(fds, ARRAY_SIZE(fds), timeout_ms);
+
+    if (ready < 0)
+        return errno == EINTR ? 0 : error_errno(err, "cannot wait for the connection");
+    if (fds[1].revents)
+        return error_set(err, EINTR, "the connection was given up");
+    return ready ? 0 : error_set(err, ETIMEDOUT, "the link was silent for %d ms", timeout_ms);
+}
+
+bool link_buffered(const struct link *link)
+{
+    return link->tls && tls_buffered(link->tls);
+}
+
+int link_await_input(struct link *link, int timeout_ms, struct vmm_error *err)
+{
+    return link_buffered(link) ? 0 : await(link, POLLIN, timeout_ms, err);
+}
+
+static void count_bytes(struct link *link, ssize_t bytes)
+{
+    if (link->bytes)
+        atomic_fetch_add_explicit(link->bytes, (uint64_t)bytes, memory_order_relaxed);
+}
+
+static int error_closed(struct vmm_error *err)
+{
+    return error_set(err, ECONNRESET, "the connection was closed");
+}
+
+static int error_transfer(struct vmm_error *err)
+{
+    return errno == EPIPE || errno == ECONNRESET ? error_closed(err)
+                                                 : error_errno(err, "the connection failed");
+}
+
+ssize_t link_read_some(struct link *link, void *buffer, size_t length, struct vmm_error *err)
+{
+    ssize_t got;
+
+    if (link->tls) {
+        got = tls_read(link->tls, buffer, length, err);
+    } else {
+        got = recv(link->fd, buffer, length, MSG_DONTWAIT);
+        if (got < 0)
+            got = errno == EAGAIN || errno == EINTR ? -EAGAIN : error_transfer(err);
+    }
+    if (got > 0)
+        count_bytes(link, got);
+    return got ? got : error_closed(err);
+}
+
+int link_read(struct link *link, void *buffer, size_t length, struct vmm_error *err)
+{
+    for (size_t done = 0; done < length;) {
+        ssize_t got = link_read_some(link, (uint8_t *)buffer + done, length - done, err);
+
+        if (got == -EAGAIN)
+            got = await(link, POLLIN, link->timeout_ms, err);
+        if (got < 0)
+            return (int)got;
+        done += (size_t)got;
+    }
+    return 0;
+}
+
+/* What is left to send. */
+struct parts {
+    struct iovec *next;
+    size_t count;
+};
+
+static void advance(struct parts *parts, size_t bytes)
+{
+    for (; parts->count && bytes >= parts->next->iov_len; parts->next++, parts->count--)
+        bytes -= parts->next->iov_len;
+    if (parts->count) {
+        parts->next->iov_base = (uint8_t *)parts->next->iov_base + bytes;
+        parts->next->iov_len -= bytes;
+    }
+}
+
+/* Follows a call that sent to the socket, and returns how far it got or a failure. */
+static ssize_t after_send(struct link *link, ssize_t sent, struct vmm_error *err)
+{
+    if (sent < 0)
+        return errno == EAGAIN || errno == EINTR ? await(link, POLLOUT, link->timeout_ms, err)
+                                                 : error_transfer(err);
+    count_bytes(link, sent);
+    return sent;
+}
+
+static int send_copies(struct link *link, struct parts parts, int flags, struct vmm_error *err)
+{
+    for (advance(&parts, 0); parts.count;) {
+        struct msghdr message = {.msg_iov = parts.next, .msg_iovlen = min_u64(parts.count, IOV_MAX)};
+        ssize_t sent =
+            after_send(link, sendmsg(link->fd, &message, flags | MSG_DONTWAIT | MSG_NOSIGNAL), err);
+
+        if (sent < 0)
+            return (int)sent;
+        advance(&parts, (size_t)sent);
+    }
+    return 0;
+}
+
+static int drain_pipe(struct link *link, size_t bytes, struct vmm_error *err)
+{
+    while (bytes) {
+        ssize_t sent =
+            after_send(link, splice(link->pipe[0], NULL, link->fd, NULL, bytes, SPLICE_F_NONBLOCK),
+                       err);
+
+        if (sent < 0)
+            return (int)sent;
+        bytes -= (size_t)sent;
+    }
+    return 0;
+}
+
+static int send_references(struct link *link, struct parts parts, struct vmm_error *err)
+{
+    int ret = 0;
+
+    while (!ret && parts.count) {
+        ssize_t lent =
+            vmsplice(link->pipe[1], parts.next, min_u64(parts.count, IOV_MAX), SPLICE_F_NONBLOCK);
+
+        if (lent <= 0) {
+            close_pipe(link);
+            return send_copies(link, parts, 0, err);
+        }
+        advance(&parts, (size_t)lent);
+        ret = drain_pipe(link, (size_t)lent, err);
+    }
+    return ret;
+}
+
+static int flush_records(struct link *link, struct vmm_error *err)
+{
+    struct iovec output = tls_take_output(link->tls);
+
+    return send_copies(link, (struct parts){&output, 1}, 0, err);
+}
+
+static int send_encrypted(struct link *link, struct parts parts, struct vmm_error *err)
+{
+    for (advance(&parts, 0); parts.count;) {
+        ssize_t taken = tls_write(link->tls, parts.next->iov_base, parts.next->iov_len, err);
+
+        if (!taken)
+            taken = flush_records(link, err);
+        if (taken < 0)
+            return (int)taken;
+        advance(&parts, (size_t)taken);
+    }
+    return flush_records(link, err);
+}
+
+int link_write(struct link *link, struct iovec *parts, size_t count, bool lend,
+               struct vmm_error *err)
+{
+    size_t lent_bytes = 0;
+    int ret;
+
+    if (link->tls)
+        return send_encrypted(link, (struct parts){parts, count}, err);
+    for (size_t i = 1; lend && link->pipe[0] >= 0 && i < count; i++)
+        lent_bytes += parts[i].iov_len;
+    if (lent_bytes < MIN_LENT_BYTES)
+        return send_copies(link, (struct parts){parts, count}, 0, err);
+    ret = send_copies(link, (struct parts){parts, 1}, MSG_MORE, err);
+    return ret ? ret : send_references(link, (struct parts){parts + 1, count - 1}, err);
+}
+
+int link_handshake(struct link *link, struct vmm_error *err)
+{
+    if (!link->tls)
+        return 0;
+
+    int ret = tls_handshake(link->tls, err);
+
+    if (ret && ret != -EAGAIN)
+        return ret;
+
+    int flushed = flush_records(link, err);
+
+    return flushed ? flushed : ret;
+}
