@@ -1,0 +1,42 @@
+/* The public calls for migration. */
+#include "vmm/migrate/migrate.h"
+
+#include "vmm/lib/handle.h"
+#include "vmm/migrate/key.h"
+
+int vmm_migrate(struct vmm *vm, const struct vmm_migrate *theirs, struct vmm_job **job,
+                struct vmm_error *err)
+{
+    struct vmm_migrate options;
+    int ret = abi_import(&options, theirs, err);
+
+    if (job)
+        *job = NULL;
+    return ret ? ret : migrate_send(vm->machine, &options, job, err);
+}
+
+int vmm_receive(struct vmm *vm, const struct vmm_receive *theirs, struct vmm_job **job,
+                struct vmm_error *err)
+{
+    struct vmm_receive options;
+    int ret = abi_import(&options, theirs, err);
+
+    if (job)
+        *job = NULL;
+    return ret ? ret : migrate_receive(vm->machine, &options, &vm->incoming, job, err);
+}
+
+int vmm_job_get_address(struct vmm_job *job, char *address, size_t capacity, struct vmm_error *err)
+{
+    return migrate_get_address(job, address, capacity, err);
+}
+
+int vmm_job_recover(struct vmm_job *job, const char *address, struct vmm_error *err)
+{
+    return migrate_recover(job, address, err);
+}
+
+int vmm_keygen(const char *path, struct vmm_error *err)
+{
+    return path ? key_generate(path, err) : error_set(err, EINVAL, "give the path of a key file");
+}

@@ -1,0 +1,139 @@
+/* Copying memory while the guest runs, and deciding when to stop. */
+#include <stdlib.h>
+
+#include "vmm/base/bitmap.h"
+#include "vmm/base/util.h"
+#include "vmm/migrate/outgoing.h"
+
+/* The guest is stopped at once for a remainder that would take no longer than this. */
+#define BRIEF_STOP_NS (2 * NS_PER_MS)
+/* A pure precopy that gains no more ground settles for this. */
+#define LONG_STOP_NS (300 * NS_PER_MS)
+
+/* An automatic migration looks this often at whether a round is being undone behind its back. */
+#define REVIEW_MS 250
+/* It does not judge by less than this part of memory. */
+#define REVIEW_PART 8
+
+struct round {
+    uint64_t elapsed_ns, sent_pages;
+    bool cut_short;
+};
+
+static int review(struct outgoing *out, struct round *round, struct vmm_error *err)
+{
+    uint64_t position = push_position(out->push);
+    int ret;
+
+    if (position < out->memory->layout.pages / REVIEW_PART)
+        return 0;
+    ret = dirty_sync(&out->memory->dirty, err);
+    round->cut_short = bitmap_count(out->pending, 0, position) > round->sent_pages / 2;
+    if (round->cut_short)
+        push_cut_short(out->push);
+    return ret;
+}
+
+static int run_round(struct outgoing *out, enum push_order order, bool reviewed,
+                     struct round *round, struct vmm_error *err)
+{
+    uint64_t start_ns = monotonic_ns(), start_bytes = out->side.session.bytes;
+    uint64_t review_ns = reviewed ? deadline_after_ms(REVIEW_MS) : DEADLINE_NEVER;
+    struct message message;
+    int ret = 0;
+
+    *round = (struct round){0};
+    push_begin(out->push, order);
+    do {
+        ret = dial_receive(out, push_idle_fd(out->push), review_ns, &message, err);
+        if (!ret && message.type != MESSAGE_NONE)
+            ret = wire_unexpected(&message, err);
+        round->sent_pages = (out->side.session.bytes - start_bytes) / out->memory->layout.page_bytes;
+        if (!ret && monotonic_ns() >= review_ns) {
+            ret = review(out, round, err);
+            review_ns = round->cut_short ? DEADLINE_NEVER : deadline_after_ms(REVIEW_MS);
+        }
+    } while (!ret && !push_idle(out->push));
+    round->elapsed_ns = monotonic_ns() - start_ns;
+    return ret;
+}
+
+static double estimate_ns(const struct outgoing *out, const struct round *round, uint64_t pages)
+{
+    double page_ns = (double)round->elapsed_ns / (double)max_u64(round->sent_pages, 1);
+    double paced_ns = out->bandwidth_bytes ? (double)out->memory->layout.page_bytes * NS_PER_SEC /
+                                                 (double)out->bandwidth_bytes
+                                           : 0;
+
+    return (double)pages * (page_ns > paced_ns ? page_ns : paced_ns);
+}
+
+static int declare_stale(struct outgoing *out, struct vmm_error *err)
+{
+    struct message message = {.type = MESSAGE_STALE};
+    int ret = wire_pack_bitmap(out->pending, out->declared_stale, out->memory->layout.pages,
+                               &message, err);
+
+    if (!ret)
+        ret = session_send(&out->side.session, &message, err);
+    free((void *)message.blob);
+    return ret;
+}
+
+/* The target drops most of its stale pages now, so that this adds nothing to the downtime. */
+static int prepare_postcopy(struct outgoing *out, struct vmm_error *err)
+{
+    uint64_t pages = out->memory->layout.pages;
+    struct message message;
+    int ret = declare_stale(out, err);
+
+    if (ret)
+        return ret;
+    out->postcopy = true;
+    out->declared_stale = bitmap_new(pages);
+    if (!out->declared_stale)
+        return error_no_memory(err);
+    bitmap_or(out->declared_stale, out->pending, pages);
+    return dial_expect(out, MESSAGE_MARK, &message, err);
+}
+
+/* An automatic one goes on only while each round halves the rest, so it sends less than twice. */
+int precopy_run(struct outgoing *out, struct vmm_error *err)
+{
+    bool automatic = out->mode == VMM_MIGRATE_AUTO;
+    uint64_t pages = out->memory->layout.pages;
+
+    job_set_phase(out->side.job, "precopy");
+    for (uint64_t before = pages;;) {
+        bool cold = automatic && out->memory->hot;
+        struct round round;
+        int ret;
+
+        out->rounds++;
+        ret = run_round(out, cold ? PUSH_COLD : PUSH_ALL, automatic && !cold, &round, err);
+        if (!ret)
+            ret = dirty_sync(&out->memory->dirty, err);
+        if (ret)
+            return ret;
+
+        uint64_t left = bitmap_count(out->pending, 0, pages);
+        double stop_ns = estimate_ns(out, &round, left);
+        bool gaining = left <= before / 2 && !round.cut_short;
+
+        if (stop_ns <= BRIEF_STOP_NS || (!gaining && !automatic && stop_ns <= LONG_STOP_NS))
+            return 0;
+        if (!gaining && automatic)
+            return prepare_postcopy(out, err);
+        before = left;
+    }
+}
+
+int precopy_finish(struct outgoing *out, struct vmm_error *err)
+{
+    struct round round;
+    int ret = dirty_sync(&out->memory->dirty, err);
+
+    if (ret)
+        return ret;
+    return out->postcopy ? declare_stale(out, err) : run_round(out, PUSH_ALL, false, &round, err);
+}
