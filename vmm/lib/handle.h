@@ -5,10 +5,12 @@
 #include "vmm/machine/machine.h"
 
 struct ager;
+struct incoming;
 struct snapshot_history;
 
 struct vmm {
     struct machine *machine;
     struct ager *ager;                /* NULL unless the configuration asks for it */
+    struct incoming *incoming;        /* NULL unless the VM came, or is to come, by migration */
     struct snapshot_history *history; /* NULL until the first snapshot or restore */
 };

@@ -7,6 +7,7 @@
 #include "vmm/lib/handle.h"
 #include "vmm/machine/job.h"
 #include "vmm/snapshot/snapshot.h"
+#include "vmm/migrate/migrate.h"
 
 const char *vmm_version(void)
 {
@@ -48,10 +49,12 @@ void vmm_destroy(struct vmm *vm)
         vmm_stop(vm);
         job_join(vm->machine);
     }
+    incoming_stop(vm->incoming);
     ager_stop(vm->ager);
     snapshot_history_free(vm->history);
     machine_destroy(vm->machine);
     ager_destroy(vm->ager);
+    incoming_free(vm->incoming);
     free(vm);
 }
 

@@ -19,6 +19,11 @@ struct vmm_job {
     struct vmm_error error;
 };
 
+void job_get(struct vmm_job *job)
+{
+    job->references++;
+}
+
 void job_put(struct vmm_job *job)
 {
     if (job && atomic_fetch_sub(&job->references, 1) == 1)
@@ -74,7 +79,8 @@ static void job_main(void *opaque)
     job_suspend_aging(machine);
     ret = job->ops->run(job, job->context, &error);
     stop_working(job);
-    job->ops->destroy(job->context);
+    if (job->ops->destroy)
+        job->ops->destroy(job->context);
     if (machine->aging_suspended)
         pager_suspend_aging(machine->memory->pager, false);
     machine->aging_suspended = false;

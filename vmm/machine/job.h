@@ -17,7 +17,7 @@ struct job_ops {
     void (*abort)(void *context);
     /* Optional: fills in the counters that the job keeps elsewhere. */
     void (*status)(void *context, struct vmm_job_status *status);
-    /* Frees `context`, on the job's thread, after `run` and before the job counts as ended. */
+    /* Optional: frees `context`, on the job's thread, before the job counts as ended. */
     void (*destroy)(void *context);
 };
 
@@ -27,6 +27,7 @@ struct job_ops {
  */
 int job_start(struct machine *machine, const struct job_ops *ops, void *context,
               struct vmm_job **job, struct vmm_error *err);
+void job_get(struct vmm_job *job);
 void job_put(struct vmm_job *job);
 
 void job_set_phase(struct vmm_job *job, const char *phase);

@@ -248,6 +248,14 @@ int machine_start(struct machine *machine, bool paused, struct vmm_error *err)
     return ret;
 }
 
+void machine_await_resume(struct machine *machine)
+{
+    pthread_mutex_lock(&machine->lock);
+    if (machine->state == VMM_STATE_INCOMING)
+        set_state_locked(machine, VMM_STATE_PAUSED);
+    pthread_mutex_unlock(&machine->lock);
+}
+
 int machine_pause(struct machine *machine, struct vmm_error *err)
 {
     int ret;

@@ -86,6 +86,9 @@ int machine_load(struct machine *machine, struct state *state, enum wake_reason 
 
 int machine_start(struct machine *machine, bool paused, struct vmm_error *err);
 
+/* Shows a loaded machine as paused without claiming anything, which machine_resume() then does. */
+void machine_await_resume(struct machine *machine);
+
 /* ---- Saving ---- */
 
 /* The guest may be running. */

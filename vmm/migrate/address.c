@@ -39,8 +39,8 @@ static bool parse_tcp(const char *host, struct address *address)
 
 static bool parse_unix(const char *path, struct address *address)
 {
-    return *path &&
-           (size_t)snprintf(address->name, sizeof(address->name), "%s", path) < sizeof(address->name);
+    return *path && (size_t)snprintf(address->name, sizeof(address->name), "%s", path) <
+                        sizeof(address->name);
 }
 
 int address_parse(const char *text, struct address *address, struct vmm_error *err)

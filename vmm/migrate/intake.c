@@ -44,8 +44,8 @@ static int read_data(struct intake *intake, struct link *link, const struct page
     size_t page_bytes = intake->layout.page_bytes;
     int ret = 0;
 
-    for (uint64_t index = start, count; !ret && (count = wire_next_data(range, &index)) && index < end;
-         index += count)
+    for (uint64_t index = start, count;
+         !ret && (count = wire_next_data(range, &index)) && index < end; index += count)
         ret = link_read(link, buffer + (index - start) * page_bytes, count * page_bytes, err);
     return ret;
 }
@@ -121,9 +121,8 @@ static void clear_copies(struct intake *intake, const struct page_range *range)
 {
     const struct pager_layout *layout = &intake->layout;
 
-    for (uint64_t index = 0; (index = bitmap_find(range->zero, index, range->count, true)) <
-                             range->count;
-         index++) {
+    for (uint64_t index = 0;
+         (index = bitmap_find(range->zero, index, range->count, true)) < range->count; index++) {
         uint64_t page = range->first + index;
 
         if (bitmap_test(intake->copied, page))
@@ -343,7 +342,8 @@ static int check_all_copied(const struct intake *intake, const uint64_t *stale,
 {
     uint64_t pages = intake->layout.pages;
 
-    for (uint64_t page = 0; (page = bitmap_find(intake->copied, page, pages, false)) < pages; page++)
+    for (uint64_t page = 0; (page = bitmap_find(intake->copied, page, pages, false)) < pages;
+         page++)
         if (!stale || !bitmap_test(stale, page))
             return error_set(err, EPROTO, "the source left part of the guest's memory out");
     return 0;

@@ -165,7 +165,8 @@ static ssize_t after_send(struct link *link, ssize_t sent, struct vmm_error *err
 static int send_copies(struct link *link, struct parts parts, int flags, struct vmm_error *err)
 {
     for (advance(&parts, 0); parts.count;) {
-        struct msghdr message = {.msg_iov = parts.next, .msg_iovlen = min_u64(parts.count, IOV_MAX)};
+        struct msghdr message = {.msg_iov = parts.next,
+                                 .msg_iovlen = min_u64(parts.count, IOV_MAX)};
         ssize_t sent =
             after_send(link, sendmsg(link->fd, &message, flags | MSG_DONTWAIT | MSG_NOSIGNAL), err);
 
@@ -179,9 +180,8 @@ static int send_copies(struct link *link, struct parts parts, int flags, struct 
 static int drain_pipe(struct link *link, size_t bytes, struct vmm_error *err)
 {
     while (bytes) {
-        ssize_t sent =
-            after_send(link, splice(link->pipe[0], NULL, link->fd, NULL, bytes, SPLICE_F_NONBLOCK),
-                       err);
+        ssize_t sent = after_send(
+            link, splice(link->pipe[0], NULL, link->fd, NULL, bytes, SPLICE_F_NONBLOCK), err);
 
         if (sent < 0)
             return (int)sent;

@@ -42,7 +42,8 @@ int dial_workers(struct outgoing *out, struct vmm_error *err);
 /* Closes every connection, and makes ready for another set. */
 void dial_hang_up(struct outgoing *out);
 
-/* Rests before a further attempt, for longer each time. Then takes a new address, if there is one. */
+/* Rests before a further attempt, for longer each time. Then takes a new address, if there is one.
+ */
 void dial_rest(struct outgoing *out, unsigned attempt);
 
 /* As session_receive(), with one more descriptor or -1. An ABORT becomes a failure. */

@@ -48,7 +48,8 @@ static int run_round(struct outgoing *out, enum push_order order, bool reviewed,
         ret = dial_receive(out, push_idle_fd(out->push), review_ns, &message, err);
         if (!ret && message.type != MESSAGE_NONE)
             ret = wire_unexpected(&message, err);
-        round->sent_pages = (out->side.session.bytes - start_bytes) / out->memory->layout.page_bytes;
+        round->sent_pages =
+            (out->side.session.bytes - start_bytes) / out->memory->layout.page_bytes;
         if (!ret && monotonic_ns() >= review_ns) {
             ret = review(out, round, err);
             review_ns = round->cut_short ? DEADLINE_NEVER : deadline_after_ms(REVIEW_MS);

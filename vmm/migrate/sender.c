@@ -98,10 +98,11 @@ static int gather(struct sender *sender, bool *lend, struct vmm_error *err)
     uint64_t index = 0;
     int ret = 0;
 
-    while (!ret && (index = bitmap_find(range->carried, index, range->count, true)) < range->count) {
+    while (!ret &&
+           (index = bitmap_find(range->carried, index, range->count, true)) < range->count) {
         enum page_kind kind;
-        uint64_t end =
-            index + pager_classify(sender->pager, range->first + index, range->count - index, &kind);
+        uint64_t end = index + pager_classify(sender->pager, range->first + index,
+                                              range->count - index, &kind);
 
         *lend = *lend && kind != PAGE_ELSEWHERE;
         for (uint64_t count; !ret && (count = bitmap_next_run(range->carried, &index, end));

@@ -51,15 +51,16 @@ struct message side_greeting(const struct side *side, enum message_type type)
 {
     struct message message = {
         .type = type,
-        .greeting = {
-            .version = WIRE_VERSION,
-            .page_bytes = (uint32_t)host_page_bytes(),
-            .epoch = side->epoch,
-            .timeout_ms =
-                type == MESSAGE_HELLO ? side->wished_timeout_ms : (uint32_t)side->session.timeout_ms,
-            .process = side->process,
-            .memory_limit_bytes = side->machine->config.memory_limit_bytes,
-        },
+        .greeting =
+            {
+                .version = WIRE_VERSION,
+                .page_bytes = (uint32_t)host_page_bytes(),
+                .epoch = side->epoch,
+                .timeout_ms = type == MESSAGE_HELLO ? side->wished_timeout_ms
+                                                    : (uint32_t)side->session.timeout_ms,
+                .process = side->process,
+                .memory_limit_bytes = side->machine->config.memory_limit_bytes,
+            },
     };
 
     memcpy(message.greeting.id, side->id, WIRE_ID_BYTES);

@@ -159,8 +159,8 @@ static int recall(struct outgoing *out, const struct message *farewell, int thaw
     struct vmm_error ignored;
     struct message reply;
 
-    for (unsigned attempt = 0; (thawed || target_may_be_in_doubt(out)) && !side->stopping &&
-                               monotonic_ns() < deadline_ns;
+    for (unsigned attempt = 0;
+         (thawed || target_may_be_in_doubt(out)) && !side->stopping && monotonic_ns() < deadline_ns;
          attempt++) {
         dial_rest(out, attempt);
         if (target_may_be_in_doubt(out) && !dial_control(out, &ignored) &&
@@ -315,7 +315,8 @@ static int run_migration(struct vmm_job *job, void *context, struct vmm_error *e
     ret = see_through(out, &commit, err);
     side->end_ns = monotonic_ns();
 
-    struct message farewell = ret ? wire_abort(err->message) : (struct message){.type = MESSAGE_BYE};
+    struct message farewell =
+        ret ? wire_abort(err->message) : (struct message){.type = MESSAGE_BYE};
 
     /* Waiting for the target to hang up means that its address is free when the job ends. */
     if (!out->target_left && session_part(&side->session, &farewell))
@@ -352,7 +353,8 @@ static void describe_migration(void *context, struct vmm_job_status *status)
     pthread_mutex_unlock(&out->lock);
     status->total_bytes = out->memory->size_bytes;
     status->done_bytes =
-        pending ? (layout->pages - bitmap_count(pending, 0, layout->pages)) * layout->page_bytes : 0;
+        pending ? (layout->pages - bitmap_count(pending, 0, layout->pages)) * layout->page_bytes
+                : 0;
     status->rounds = out->rounds;
 }
 

@@ -224,7 +224,8 @@ static void start_guest(struct incoming *in, const struct commit *commit)
 
     in->stage = ARRIVAL_RUNNING;
     intake_commit(in->intake);
-    /* Each side has timed its own part. Both count READY's journey, so this errs on the long side. */
+    /* Each side has timed its own part. Both count READY's journey, so this errs on the long side.
+     */
     in->downtime_ns = commit->downtime_ns + (monotonic_ns() - in->ready_ns);
     if (machine_start(machine, commit->paused, &error) && !in->side.stopping)
         log_error(&machine->log, "the guest has arrived, but is paused until 'vmm resume': %s",
@@ -312,8 +313,9 @@ static void enter_doubt(struct incoming *in, const char *cause)
                 "the link broke at the commit point (%s), and only the source knows whose the "
                 "guest is. It stays paused here until the source reconnects%s",
                 cause,
-                whole ? "; if the source is gone for good and has not run it since, use 'vmm resume'"
-                      : "; without the source it is lost");
+                whole
+                    ? "; if the source is gone for good and has not run it since, use 'vmm resume'"
+                    : "; without the source it is lost");
 }
 
 static int on_break(struct incoming *in, struct vmm_error *err)

@@ -200,9 +200,9 @@ ssize_t tls_read(struct tls *tls, void *buffer, size_t length, struct vmm_error 
     /* The protocol has its own last word, so TLS's is neither sent nor missed. */
     if (got == GNUTLS_E_PREMATURE_TERMINATION || got == GNUTLS_E_PULL_ERROR)
         return 0;
-    return got < 0 ? error_set(err, EBADMSG, "a TLS record is damaged (%s)",
-                               gnutls_strerror((int)got))
-                   : got;
+    return got < 0
+               ? error_set(err, EBADMSG, "a TLS record is damaged (%s)", gnutls_strerror((int)got))
+               : got;
 }
 
 ssize_t tls_write(struct tls *tls, const void *data, size_t length, struct vmm_error *err)

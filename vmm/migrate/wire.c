@@ -311,14 +311,16 @@ int wire_unexpected(const struct message *message, struct vmm_error *err)
     return error_set(err, EPROTO, "the peer sent %s out of turn", type_names[message->type]);
 }
 
-/* Only the words that have a bit set, each after its index, so that a few pages take a few bytes. */
+/* Only the words that have a bit set, each after its index, so that a few pages take a few bytes.
+ */
 int wire_pack_bitmap(const uint64_t *set, const uint64_t *known, uint64_t pages,
                      struct message *message, struct vmm_error *err)
 {
     struct codec codec = codec_growing_writer();
 
     for (uint32_t index = 0; index < bitmap_words(pages); index++) {
-        uint64_t word = __atomic_load_n(&set[index], __ATOMIC_RELAXED) & ~(known ? known[index] : 0);
+        uint64_t word =
+            __atomic_load_n(&set[index], __ATOMIC_RELAXED) & ~(known ? known[index] : 0);
 
         if (word) {
             codec_u32(&codec, &index);
@@ -341,9 +343,9 @@ int wire_unpack_bitmap(const struct message *message, uint64_t *set, uint64_t pa
 
         codec_u32(&codec, &index);
         codec_u64(&codec, &word);
-        if (codec_require(&codec,
-                          word && index * UINT64_C(64) + 63 - (unsigned)__builtin_clzll(word) < pages,
-                          "it names pages that the guest does not have"))
+        if (codec_require(
+                &codec, word && index * UINT64_C(64) + 63 - (unsigned)__builtin_clzll(word) < pages,
+                "it names pages that the guest does not have"))
             __atomic_fetch_or(&set[index], word, __ATOMIC_RELAXED);
     }
     return codec_finish(&codec, "the peer's list of pages", err);

@@ -120,6 +120,7 @@ static const struct rule allowed[] = {
     ALWAYS(CONTROL, "set_robust_list rseq seccomp sched_setaffinity rt_sigaction rt_sigpending"),
     ALWAYS(CONTROL, "getuid geteuid getgid getegid getpgrp getpgid uname sysinfo prlimit64"),
     ALWAYS(CONTROL, "getpriority setpriority sched_setscheduler clock_getres setitimer"),
+    ALWAYS(CONTROL, "pidfd_open"),
     WHEN(CONTROL, "kill", 0, SANDBOX_OWN_PID),
     WHEN(CONTROL, "prctl", 0, PR_SET_NAME),
     WHEN(CONTROL, "prctl", 0, PR_SET_NO_NEW_PRIVS),
