@@ -161,6 +161,9 @@ static void read_held(struct pager *pager, const struct reading *reading, struct
     uint64_t data[BLOCK_MAP_WORDS], count = span_length(span);
 
     backing_find_data(pager, span, data);
+    /* A hole may be a page that a capture has taken out, and touching it waits for its return. */
+    if (pager->rwp)
+        bitmap_set(data, 0, count);
     for (uint64_t i = 0, end; i < count; i = end) {
         bool resident = bitmap_test(data, i);
 

@@ -25,13 +25,13 @@ int pager_watch_start(struct pager *pager, struct vmm_error *err)
 {
     int ret;
 
-    if (pager->config.backing != PAGER_MEMFD)
-        return error_set(err, ENOTSUP,
-                         "this memory cannot be aged page by page; use the memfd memory backend");
     if (pager->pagemap_fd < 0)
         return error_set(err, ENOTSUP, "aging needs /proc/self/pagemap; mount /proc");
     pthread_mutex_lock(&pager->control_lock);
     ret = protection_start(pager, err);
+    if (!ret && pager->config.backing != PAGER_MEMFD && !pager->rwp)
+        ret = error_set(err, ENOTSUP,
+                        "this memory cannot be aged page by page; use the memfd memory backend");
     if (!ret) {
         pager->watching = true;
         ret = queues_register(pager, err);
@@ -46,6 +46,20 @@ static int error_not_watching(struct vmm_error *err)
     return error_set(err, EINVAL, "guest memory is not being watched");
 }
 
+/* Neither way touches the contents, so neither needs a claim. */
+static int arm(struct pager *pager, struct span rest)
+{
+    int ret = 0;
+
+    while (!ret && rest.first < rest.end) {
+        struct span part = within_stripe(pager, rest);
+
+        ret = pager->rwp ? protect_span(pager, part, true) : backing_unmap(pager, part);
+        rest.first = part.end;
+    }
+    return ret;
+}
+
 int pager_watch_arm(struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err)
 {
     struct span rest = span_of(pager, first, count);
@@ -53,12 +67,11 @@ int pager_watch_arm(struct pager *pager, uint64_t first, uint64_t count, struct 
 
     if (ret)
         return ret;
-    /* The contents stay in the file, so this needs no claim. Absent pages keep their markers. */
+    /* Absent pages keep their markers. */
     while (!ret && rest.first < rest.end) {
         struct span run = {rest.first, table_run_end(&pager->table, rest, UNIT_PLACE, PLACE_HERE)};
 
-        if (span_length(run))
-            ret = backing_unmap(pager, run);
+        ret = arm(pager, run);
         rest.first = run.end + 1;
     }
     return leave(pager, ret ? error_code(err, ret, "cannot watch guest memory") : 0);
@@ -95,45 +108,33 @@ static int use_store(struct pager *pager, struct page_store *store, struct vmm_e
     return ret;
 }
 
-/* Stores the pages with contents, and sets their bits in `stored`. */
-static int store_pages(struct pager *pager, struct span span, const uint64_t *data,
-                       uint64_t *stored, struct vmm_error *err)
+/* Stores the pages set in `data` that are not zeros, and sets their bits in `stored`. */
+static int store_pages(struct pager *pager, struct span span, const uint8_t *view,
+                       const uint64_t *data, uint64_t *stored, struct vmm_error *err)
 {
     struct page_store *store = pager->store;
     uint64_t count = span_length(span), i, run;
     int ret = 0;
 
     for (i = 0; i < count; i++)
-        if (bitmap_test(data, i) &&
-            !is_all_zero(backing_view(pager, span.first + i), pager->unit_bytes))
+        if (bitmap_test(data, i) && !is_all_zero(view + i * pager->unit_bytes, pager->unit_bytes))
             bitmap_set(stored, i, 1);
     for (i = 0; !ret && (run = bitmap_next_run(stored, &i, count)); i += run)
-        ret = store->sink.save(&store->sink, span.first + i, run,
-                               backing_view(pager, span.first + i), err);
+        ret =
+            store->sink.save(&store->sink, span.first + i, run, view + i * pager->unit_bytes, err);
     return ret;
 }
 
-/*
- * Ends the claim. Once the pages are protected, a write waits for that end like a touch of a hole,
- * and then finds the page evicted.
- */
-static int evict_claimed(struct pager *pager, struct span span, uint64_t *evicted_pages,
-                         struct vmm_error *err)
+/* Once the pages are protected, a write waits for the claim to end, as a touch of a hole does. */
+static int evict_in_place(struct pager *pager, struct span span, const uint64_t *data,
+                          uint64_t *stored, struct vmm_error *err)
 {
-    uint64_t data[BLOCK_MAP_WORDS], stored[BLOCK_MAP_WORDS] = {0}, count = span_length(span);
-    struct queue *queue = queue_of(pager, span.first);
-    struct page_store *store = pager->store;
-    int ret;
+    int ret = protect_span(pager, span, true);
 
-    pthread_rwlock_rdlock(&queue->gate);
-    backing_find_data(pager, span, data);
-    uint64_t resident = bitmap_count(data, 0, count);
-    ret = resident ? protect_span(pager, span, true) : 0;
     if (ret)
-        ret = error_code(err, ret, "cannot write-protect guest memory");
-    else
-        ret = store_pages(pager, span, data, stored, err);
-    if (!ret && resident) {
+        return error_code(err, ret, "cannot write-protect guest memory");
+    ret = store_pages(pager, span, backing_view(pager, span.first), data, stored, err);
+    if (!ret) {
         pager->evictions++;
         ret = backing_drop(pager, span);
         if (ret)
@@ -142,11 +143,44 @@ static int evict_claimed(struct pager *pager, struct span span, uint64_t *evicte
     if (ret) {
         protect_span(pager, span, false);
         backing_end_view(pager, span);
-        if (store->forget)
-            store->forget(store, span.first, count);
-    } else {
-        *evicted_pages += resident;
     }
+    return ret;
+}
+
+/* Takes only the first run of pages, and leaves only those set in `data`. */
+static int evict_by_bench(struct pager *pager, struct span span, uint64_t *data, uint64_t *stored,
+                          uint64_t *next, struct vmm_error *err)
+{
+    uint64_t count = span_length(span);
+    struct span run = {span.first, span.first + bitmap_find(data, 0, count, false)};
+    const uint8_t *view = rwp_take_out(pager, &run);
+    int ret = store_pages(pager, run, view, data, stored, err);
+
+    rwp_finish(pager, run, ret != 0);
+    *next = span.first + bitmap_find(data, max_u64(span_length(run), 1), count, true);
+    bitmap_clear(data, span_length(run), count - span_length(run));
+    return ret;
+}
+
+/* Ends the claim. `*next` is the first unit that is still to be looked at. */
+static int evict_claimed(struct pager *pager, struct span span, uint64_t *next,
+                         uint64_t *evicted_pages, struct vmm_error *err)
+{
+    uint64_t data[BLOCK_MAP_WORDS], stored[BLOCK_MAP_WORDS] = {0}, count = span_length(span);
+    struct queue *queue = queue_of(pager, span.first);
+    struct page_store *store = pager->store;
+    int ret = 0;
+
+    *next = span.end;
+    pthread_rwlock_rdlock(&queue->gate);
+    backing_find_data(pager, span, data);
+    if (bitmap_count(data, 0, count))
+        ret = pager->rwp ? evict_by_bench(pager, span, data, stored, next, err)
+                         : evict_in_place(pager, span, data, stored, err);
+    if (!ret)
+        *evicted_pages += bitmap_count(data, 0, count);
+    else if (store->forget)
+        store->forget(store, span.first, count);
     pthread_rwlock_unlock(&queue->gate);
 
     for (uint64_t i = 0, end; i < count; i = end) {
@@ -174,8 +208,9 @@ int pager_evict(struct pager *pager, struct page_store *store, uint64_t first, u
         struct span got = table_claim(&pager->table, rest.first, within_block(pager, rest), unheld);
 
         if (span_length(got))
-            ret = evict_claimed(pager, got, evicted_pages, err);
-        rest.first = max_u64(got.end, rest.first + 1);
+            ret = evict_claimed(pager, got, &rest.first, evicted_pages, err);
+        else
+            rest.first++;
     }
     return leave(pager, ret);
 }

@@ -16,6 +16,7 @@
 #define PAGEMAP_PRESENT   (UINT64_C(1) << 63)
 #define PAGEMAP_SWAPPED   (UINT64_C(1) << 62)
 #define PAGEMAP_FILE      (UINT64_C(1) << 61)
+#define PAGEMAP_PROTECTED (UINT64_C(1) << 57)
 #define PAGEMAP_EXCLUSIVE (UINT64_C(1) << 56)
 #define PAGEMAP_BATCH     512
 
@@ -196,9 +197,9 @@ static int64_t read_pagemap(const struct pager *pager, uint64_t page, uint64_t e
     return got >= 8 ? got / 8 : error_negative(got < 0 ? errno : EIO);
 }
 
-/* Sets bit `page - origin` for each page whose entry has a bit of `mask`. */
-static int scan_pagemap(const struct pager *pager, struct span pages, uint64_t mask, uint64_t *map,
-                        uint64_t origin)
+/* Sets bit `page - origin` for each page whose entry has a bit of `mask` and none of `unless`. */
+static int scan_pagemap(const struct pager *pager, struct span pages, uint64_t mask,
+                        uint64_t unless, uint64_t *map, uint64_t origin)
 {
     uint64_t entries[PAGEMAP_BATCH];
 
@@ -208,7 +209,7 @@ static int scan_pagemap(const struct pager *pager, struct span pages, uint64_t m
         if (count < 0)
             return (int)count;
         for (int64_t i = 0; i < count; i++, pages.first++)
-            if (entries[i] & mask)
+            if (entries[i] & mask && !(entries[i] & unless))
                 map[(pages.first - origin) / 64] |= UINT64_C(1) << (pages.first - origin) % 64;
     }
     return 0;
@@ -216,7 +217,8 @@ static int scan_pagemap(const struct pager *pager, struct span pages, uint64_t m
 
 int backing_find_mapped(struct pager *pager, struct span span, uint64_t *mapped)
 {
-    return scan_pagemap(pager, span, PAGEMAP_PRESENT, mapped, 0);
+    return scan_pagemap(pager, span, PAGEMAP_PRESENT, pager->rwp ? PAGEMAP_PROTECTED : 0, mapped,
+                        0);
 }
 
 /* SEEK_HOLE is no use here: it would scan to the end of the data, however far that is. */
@@ -254,7 +256,8 @@ void backing_find_data(struct pager *pager, struct span span, uint64_t *data)
         if (pager->alias)
             find_swapped_in_file(pager, span, data);
         else
-            known = !scan_pagemap(pager, span, PAGEMAP_PRESENT | PAGEMAP_SWAPPED, data, span.first);
+            known =
+                !scan_pagemap(pager, span, PAGEMAP_PRESENT | PAGEMAP_SWAPPED, 0, data, span.first);
     }
     if (!known)
         bitmap_set(data, 0, count);

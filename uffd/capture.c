@@ -41,6 +41,28 @@ void capture_save(struct pager *pager, struct span span, const uint8_t *data)
     }
 }
 
+/* Only what is owed is taken out, since a device may have pinned the rest. */
+static void save_from_bench(struct pager *pager, struct span span)
+{
+    struct capture *capture = &pager->capture;
+    uint64_t unit = span.first, count;
+
+    while ((count = bitmap_next_run(capture->owed, &unit, span.end))) {
+        struct span run = {unit, unit + count};
+        const uint8_t *data = rwp_take_out(pager, &run);
+        struct vmm_error error;
+
+        capture_save(pager, run, data);
+        rwp_finish(pager, run, true);
+        if (span_length(run))
+            continue;
+        note_failure(capture,
+                     error_set(&error, EBUSY, "the kernel has pinned guest memory; try again"),
+                     &error);
+        bitmap_clear(capture->owed, unit, count);
+    }
+}
+
 void capture_save_in_place(struct pager *pager, struct span span)
 {
     uint64_t data[BLOCK_MAP_WORDS], count = span_length(span);
@@ -52,8 +74,11 @@ void capture_save_in_place(struct pager *pager, struct span span)
         bool resident = bitmap_test(data, i);
 
         end = bitmap_find(data, i, count, !resident);
-        capture_save(pager, (struct span){span.first + i, span.first + end},
-                     resident ? backing_view(pager, span.first + i) : NULL);
+        struct span run = {span.first + i, span.first + end};
+        if (resident && pager->rwp)
+            save_from_bench(pager, run);
+        else
+            capture_save(pager, run, resident ? backing_view(pager, run.first) : NULL);
     }
     backing_end_view(pager, span);
 }
@@ -240,7 +265,9 @@ int pager_capture_begin(struct pager *pager, const uint64_t *wanted, struct page
         capture->status = 0;
         capture->failing = false;
         owe(pager, wanted);
-        ret = protect_owed(pager, true);
+        ret = rwp_ask_handlers(pager, true);
+        if (!ret)
+            ret = protect_owed(pager, true);
         gates_open(pager);
         if (ret)
             ret = error_code(err, ret, "cannot write-protect guest memory");
@@ -269,6 +296,7 @@ int pager_capture_end(struct pager *pager, struct vmm_error *err)
     if (capture->owed) {
         gates_close(pager);
         protect_owed(pager, false);
+        rwp_ask_handlers(pager, false);
         if (capture->sink && capture->status)
             ret = error_copy(err, &capture->error);
         capture->sink = NULL;

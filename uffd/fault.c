@@ -194,6 +194,8 @@ void fault_serve(struct lane *lane, uint64_t unit, uint64_t flags)
 {
     struct pager *pager = lane->pager;
 
+    if (flags & UFFD_PAGEFAULT_FLAG_RWP)
+        flags |= UFFD_PAGEFAULT_FLAG_WP;
     for (;;) {
         enum place place = place_of(table_load(&pager->table, unit));
         struct span own = claim_one(pager, unit, place);

@@ -39,8 +39,9 @@ int install_fill(struct pager *pager, enum uffd_fill how, struct span *span, con
 
 int protect_span(struct pager *pager, struct span span, bool protect)
 {
-    return uffd_protect(queue_of(pager, span.first)->fd, address_of(pager, span.first),
-                        bytes_in(pager, span), protect);
+    return (pager->rwp ? uffd_protect_reads : uffd_protect)(queue_of(pager, span.first)->fd,
+                                                            address_of(pager, span.first),
+                                                            bytes_in(pager, span), protect);
 }
 
 bool install_can_move(const struct pager *pager, struct span span)

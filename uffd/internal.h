@@ -26,7 +26,8 @@ struct queue {
     /* Only their sums over all queues mean anything. */
     _Atomic uint64_t absent_units, evicted_units;
     _Atomic uint64_t installed_units, system_calls;
-    unsigned readers; /* that were started */
+    pthread_mutex_t bench_lock; /* see rwp.c; taken inside the gate */
+    unsigned readers;           /* that were started */
 };
 
 /* What has happened to a block since it was last whole. Only speed depends on it. */
@@ -72,7 +73,8 @@ struct pager {
     uint64_t stripe_units;
     unsigned modes; /* as registered; changed with every gate closed */
     struct pager_features features;
-    uint8_t *doorbells, *stages;
+    uint8_t *doorbells, *stages, *benches;
+    atomic_bool rwp; /* the protection is read-write protection; set before the queues start */
     struct block *blocks;
     struct lane *_Atomic lanes; /* NULL until the queues have started */
     pthread_mutex_t shared_lane;
@@ -191,7 +193,7 @@ int backing_unmap(struct pager *pager, struct span span);
 /* Writes a bitmap, from bit 0, of the units of a span within one block that may not be holes. */
 void backing_find_data(struct pager *pager, struct span span, uint64_t *data);
 
-/* Sets the bits, by unit, of those that have page-table entries. */
+/* Sets the bits, by unit, of those that have page-table entries which let them be read. */
 int backing_find_mapped(struct pager *pager, struct span span, uint64_t *mapped);
 
 /* Where units with data can be read without a fault to the pager. End with backing_end_view(). */
@@ -263,6 +265,21 @@ static inline struct lane *shared_lane(const struct pager *pager)
 
 /* What to bring in for a fault on `unit`, within its block. The caller has claimed `unit`. */
 struct span prefetch_window(struct pager *pager, uint64_t unit, enum place place);
+
+/* ---- rwp.c ---- */
+
+int rwp_open_bench(struct pager *pager, struct queue *queue);
+void rwp_close_benches(struct pager *pager);
+
+/* Control. Whether touching a protected page goes to a handler. Does nothing without `rwp`. */
+int rwp_ask_handlers(struct pager *pager, bool ask);
+
+/*
+ * Moves claimed units with data out of the guest's reach, and returns where they can be read. Cuts
+ * `*span` short at a page that is pinned. The caller has the gate, and goes on to rwp_finish().
+ */
+const uint8_t *rwp_take_out(struct pager *pager, struct span *span);
+void rwp_finish(struct pager *pager, struct span span, bool put_back);
 
 /* ---- capture.c ---- */
 

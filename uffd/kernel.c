@@ -57,7 +57,7 @@ int pager_probe(int device_fd, struct pager_features *features, struct vmm_error
             offered & UFFD_FEATURE_PAGEFAULT_FLAG_WP && offered & UFFD_FEATURE_WP_HUGETLBFS_SHMEM,
         .poison = offered & UFFD_FEATURE_POISON,
         .move = offered & UFFD_FEATURE_MOVE,
-        .rwp = offered & UFFD_FEATURE_RWP,
+        .rwp = offered & UFFD_FEATURE_RWP_ASYNC && offered & UFFD_FEATURE_MOVE,
     };
     return 0;
 }
@@ -99,6 +99,22 @@ int uffd_protect(int fd, const void *start, size_t bytes, bool protect)
                                           .mode = protect ? UFFDIO_WRITEPROTECT_MODE_WP : 0};
 
     return call(fd, UFFDIO_WRITEPROTECT, &request);
+}
+
+int uffd_protect_reads(int fd, const void *start, size_t bytes, bool protect)
+{
+    struct uffdio_rwprotect request = {.range = {(uintptr_t)start, bytes},
+                                       .mode = protect ? UFFDIO_RWPROTECT_MODE_RWP : 0};
+
+    return call(fd, UFFDIO_RWPROTECT, &request);
+}
+
+int uffd_set_async(int fd, bool async)
+{
+    struct uffdio_set_mode request = {.enable = async ? UFFD_FEATURE_RWP_ASYNC : 0,
+                                      .disable = async ? 0 : UFFD_FEATURE_RWP_ASYNC};
+
+    return call(fd, UFFDIO_SET_MODE, &request);
 }
 
 void uffd_wake(int fd, const void *start, size_t bytes)

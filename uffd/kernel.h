@@ -26,7 +26,20 @@ struct uffdio_move {
 #endif
 
 #ifndef UFFD_FEATURE_RWP
-#define UFFD_FEATURE_RWP (1 << 17)
+#define UFFD_FEATURE_RWP          (1 << 17)
+#define UFFD_FEATURE_RWP_ASYNC    (1 << 18)
+#define UFFD_PAGEFAULT_FLAG_RWP   (1 << 3)
+#define UFFDIO_REGISTER_MODE_RWP  ((__u64)1 << 3)
+#define UFFDIO_RWPROTECT_MODE_RWP ((__u64)1 << 0)
+struct uffdio_rwprotect {
+    struct uffdio_range range;
+    __u64 mode;
+};
+struct uffdio_set_mode {
+    __u64 enable, disable;
+};
+#define UFFDIO_RWPROTECT _IOWR(UFFDIO, 0x09, struct uffdio_rwprotect)
+#define UFFDIO_SET_MODE  _IOW(UFFDIO, 0x0a, struct uffdio_set_mode)
 #endif
 
 /* Returns a blocking descriptor unless `flags` has O_NONBLOCK. `offered` may be NULL. */
@@ -49,4 +62,9 @@ int64_t uffd_fill(int fd, enum uffd_fill how, const void *to, const void *from, 
 
 /* Lifting the protection wakes the range. */
 int uffd_protect(int fd, const void *start, size_t bytes, bool protect);
+int uffd_protect_reads(int fd, const void *start, size_t bytes, bool protect);
+
+/* Whether the kernel lifts read-write protection by itself, with no message. */
+int uffd_set_async(int fd, bool async);
+
 void uffd_wake(int fd, const void *start, size_t bytes);

@@ -60,6 +60,7 @@ static int create_queues(struct pager *pager)
     pthread_rwlockattr_setkind_np(&writers_first, PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP);
     for (unsigned i = 0; i < pager->config.queues; i++) {
         pager->queues[i].fd = -1;
+        pthread_mutex_init(&pager->queues[i].bench_lock, NULL);
         pthread_rwlock_init(&pager->queues[i].gate, &writers_first);
     }
     pthread_rwlockattr_destroy(&writers_first);

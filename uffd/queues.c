@@ -81,6 +81,7 @@ static void stop_lanes(struct pager *pager, struct lane *lanes)
     if (pager->stages)
         munmap(pager->stages, 2 * stage_bytes(pager));
     pager->doorbells = pager->stages = NULL;
+    rwp_close_benches(pager);
     free(lanes);
 }
 
@@ -91,7 +92,8 @@ void queues_stop(struct pager *pager)
 
 static int open_queue(struct pager *pager, unsigned index, struct vmm_error *err)
 {
-    int fd = uffd_open(pager->config.device_fd, 0, 0, NULL, err);
+    uint64_t features = pager->rwp ? UFFD_FEATURE_RWP | UFFD_FEATURE_RWP_ASYNC : 0;
+    int fd = uffd_open(pager->config.device_fd, 0, features, NULL, err);
     int ret;
 
     if (fd < 0)
@@ -100,6 +102,8 @@ static int open_queue(struct pager *pager, unsigned index, struct vmm_error *err
     ret = uffd_register(fd, doorbell(pager, index, 0),
                         pager->config.readers * pager->layout.page_bytes,
                         UFFDIO_REGISTER_MODE_MISSING);
+    if (!ret && pager->rwp)
+        ret = rwp_open_bench(pager, &pager->queues[index]);
     return ret ? error_code(err, ret, "cannot register memory with a userfaultfd") : 0;
 }
 
@@ -161,6 +165,7 @@ int queues_start(struct pager *pager, struct vmm_error *err)
     ret = pager_probe(pager->config.device_fd, &pager->features, err);
     if (ret)
         return ret;
+    pager->rwp = pager->config.watch && pager->config.backing == PAGER_ANON && pager->features.rwp;
     lanes = create_lanes(pager);
     ret = lanes ? 0 : error_no_memory(err);
     for (unsigned i = 0; !ret && i < pager->config.queues; i++)
@@ -203,17 +208,18 @@ void gates_open(struct pager *pager)
 static unsigned modes_needed(const struct pager *pager)
 {
     const struct page_source *source = pager->source;
-    unsigned modes = 0;
+    unsigned modes = 0,
+             protection = pager->rwp ? UFFDIO_REGISTER_MODE_RWP : UFFDIO_REGISTER_MODE_WP;
 
     if (source)
         modes |=
             UFFDIO_REGISTER_MODE_MISSING | (source->prefilled ? UFFDIO_REGISTER_MODE_MINOR : 0);
     /* A hole cannot be protected, so a write to one must be caught as a missing page. */
     if (pager->store || pager->capture.owed)
-        modes |= UFFDIO_REGISTER_MODE_MISSING | UFFDIO_REGISTER_MODE_WP;
-    /* This turns fault-around off, which would map pages that nobody touched. */
+        modes |= UFFDIO_REGISTER_MODE_MISSING | protection;
+    /* On shared memory this turns fault-around off, which would map pages that nobody touched. */
     if (pager->watching)
-        modes |= UFFDIO_REGISTER_MODE_WP;
+        modes |= protection;
     return modes;
 }
 

@@ -272,6 +272,7 @@ static void run_seeds(enum pager_backing backing, bool prefilled)
         struct pager_config config = arrangements[i % ARRAY_SIZE(arrangements)];
 
         config.backing = backing;
+        config.watch = true;
         run_race(config, prefilled, i + i / ARRAY_SIZE(arrangements) + 4 * backing + prefilled);
     }
 }

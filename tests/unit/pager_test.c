@@ -223,9 +223,9 @@ static void a_failing_sink_spares_the_guest_and_the_next_capture(void **state UN
     rig_destroy(rig);
 }
 
-static void watching_sees_exactly_the_touched_pages(void **state UNUSED)
+static void check_watching(enum pager_backing backing)
 {
-    struct rig *rig = rig_create((struct pager_config){.backing = PAGER_MEMFD, .watch = true});
+    struct rig *rig = rig_create((struct pager_config){.backing = backing, .watch = true});
     uint64_t pages = rig->layout.pages, *accessed = bitmap_new(pages), evicted;
     struct vmm_error error;
 
@@ -248,11 +248,22 @@ static void watching_sees_exactly_the_touched_pages(void **state UNUSED)
     pager_release(rig->pager, 5, 1);
     assert_int_equal(rig_peek(rig, 99, 0), 99);
     assert_int_equal(stats_of(rig).refaults, 1);
+    assert_ok(pager_watch_scan(rig->pager, 99, 1, accessed, &error));
+    assert_true(bitmap_test(accessed, 99));
 
     pager_suspend_aging(rig->pager, true);
     assert_int_equal(pager_evict(rig->pager, &rig->store, 0, pages, &evicted, NULL), -EBUSY);
     free(accessed);
     rig_destroy(rig);
+}
+
+static void watching_sees_exactly_the_touched_pages(void **state UNUSED)
+{
+    struct pager_features has;
+
+    check_watching(PAGER_MEMFD);
+    if (!pager_probe(-1, &has, NULL) && has.rwp)
+        check_watching(PAGER_ANON);
 }
 
 static void a_mapped_file_discards_to_zeros_and_cannot_be_captured(void **state UNUSED)
