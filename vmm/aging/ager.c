@@ -156,7 +156,6 @@ static int choose_backing(struct machine *machine, struct vmm_error *err)
 
     if (ret)
         return ret;
-    has.rwp = false; /* the pager watches only shared memory */
     if (!has.write_protect)
         return error_set(err, ENOTSUP,
                          "aging needs userfaultfd write protection; use Linux 6.4 or later on a "

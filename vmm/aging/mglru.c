@@ -98,10 +98,13 @@ bool mglru_parse(char *listing, const char *cgroup_name, struct mglru_view *view
         if (strncmp(line, "memcg ", 6) == 0) {
             const char *name = strrchr(line, '/');
 
-            if (ours)
-                break;
+            /* A removed cgroup stays listed while it has pages, ahead of a new one of its name. */
             ours = name && strcmp(name + 1, cgroup_name) == 0;
-            view->cgroup_id = strtoull(line + 6, NULL, 10);
+            node = NULL;
+            if (ours) {
+                view->cgroup_id = strtoull(line + 6, NULL, 10);
+                view->node_count = 0;
+            }
         } else if (ours && strncmp(line, " node ", 6) == 0) {
             if (view->node_count == MGLRU_MAX_NODES)
                 break;
@@ -111,7 +114,7 @@ bool mglru_parse(char *listing, const char *cgroup_name, struct mglru_view *view
             parse_generation(line, node);
         }
     }
-    return node != NULL;
+    return view->node_count != 0;
 }
 
 int mglru_read(struct mglru *mglru, struct mglru_view *view, struct vmm_error *err)
