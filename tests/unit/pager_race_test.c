@@ -1,6 +1,7 @@
 /*
  * Everything that can happen to guest memory at once, against a model. Each page has one vCPU that
- * may change it, and all may read it. PAGER_SEEDS=N tries N seeds for each arrangement.
+ * may change it, and all may read it. PAGER_SEEDS=N tries N seeds for each arrangement,
+ * and PAGER_CASES=PATTERN chooses among the backings.
  */
 #include <inttypes.h>
 #include <stdlib.h>
@@ -306,5 +307,6 @@ int main(void)
         cmocka_unit_test(shared_memory_with_minor_faults),
     };
 
+    cmocka_set_test_filter(getenv("PAGER_CASES"));
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
