@@ -9,9 +9,12 @@ from pathlib import Path
 
 from lab import cpio
 from lab.kernel import stock_kernel
-from lab.paths import cached
+from lab.paths import ARCH, IN_LAB, cached
 
 CMDLINE = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check"
+if IN_LAB and ARCH == "amd64":
+    # The emulator hides XSETBV from KVM, so Linux would warn of a wrong size and give XSAVE up.
+    CMDLINE += " noxsave"
 
 _INIT = """\
 #!/bin/busybox sh
