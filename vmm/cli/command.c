@@ -97,6 +97,10 @@ static const struct flag *find_flag(const struct command *command, const char *n
                 suggestion_offer(&suggestion, flag->name);
         }
     }
+    for (const struct flag *flag = run_command.flags; flag->name; flag++) {
+        if (command == &firecracker_command && !strcmp(flag->name, name))
+            usage_error(&run_command, "--%s needs its command first: vmm run --%s", name, name);
+    }
     suggestion_offer(&suggestion, "help");
     usage_error(command, "unknown option %s%s%s", letter ? "-" : "--", name,
                 suggestion_text(&suggestion, "--"));
