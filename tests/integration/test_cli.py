@@ -57,7 +57,6 @@ def test_usage_errors(vmm):
         ("run --reclaim-after 30", "30"),
         ("run --pin 3-1", "list of CPUs"),
         ("run --builtin hello --kernel x", "--builtin goes without"),
-        ("run --cold-store x", "needs --aging or --reclaim-after"),
         ("receive tcp:127.0.0.1:0", "--key"),
         ("migrate a b", "not an address"),
         ("migrate a", "give one of"),
@@ -316,7 +315,7 @@ def test_heat_reclaim_and_prometheus_agree(vmm, tmp_path):
 
     rows = vmm("heat", name).stdout.splitlines()
     cells = "".join(row.split()[-1] for row in rows[:16])
-    assert len(cells) == 1024 and "e" in cells and cells.endswith("." * 400)
+    assert len(cells) == 1024 and "E" in cells and cells.endswith("." * 400)
 
     vmm("heat", name, "--svg", tmp_path / "heat.svg", "--cells", 300)
     svg = ElementTree.parse(tmp_path / "heat.svg")

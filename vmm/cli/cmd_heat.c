@@ -66,7 +66,7 @@ static void print_cell(const uint64_t bytes[KINDS], uint64_t total, bool colour)
     if (!bytes[HOT])
         print_letter(kinds[most].letter, most, colour);
     else if (2 * bytes[HOT] < total)
-        print_letter('+', HOT, colour);
+        print_letter(most == EVICTED ? 'E' : '+', HOT, colour);
     else
         print_letter(kinds[HOT].letter, HOT, colour);
 }
@@ -96,7 +96,9 @@ static void print_map(const json_t *heat)
                kind == UNUSED ? "\n" : "   ");
     }
     print_letter('+', HOT, colour);
-    printf(" less than half hot; a cell is %s\n", SIZE_TEXT(count ? offset / count : 0));
+    printf(" partly hot   ");
+    print_letter('E', HOT, colour);
+    printf(" partly hot, mostly evicted   (a cell is %s)\n", SIZE_TEXT(count ? offset / count : 0));
 }
 
 static void write_xml_text(FILE *file, const char *text)

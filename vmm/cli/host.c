@@ -186,10 +186,6 @@ void host_options_finish(const struct command *command, struct host_options *hos
     if (host->name && sockets_check_name(host->name, &err))
         usage_error(command, "--name: %s", err.message);
 
-    if ((host->config.cold_store || host->config.cold_store_limit_bytes) &&
-        !host->config.aging_period_ms && !host->config.reclaim_after_ms)
-        usage_error(command, "a cold store needs --aging or --reclaim-after");
-
     host->config.size = sizeof(host->config);
     host->config.disks = host->disks;
     host->config.nets = host->nets;

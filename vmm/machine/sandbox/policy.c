@@ -115,6 +115,8 @@ static const struct rule allowed[] = {
     WHEN(CONTROL, "socket", 0, AF_NETLINK),
     ALWAYS(CONTROL, "socketpair bind listen accept getsockname getpeername setsockopt sendmmsg"),
     ALWAYS(CONTROL, "mmap mprotect"),
+    /* Noticing that an outside page-fault handler has died. */
+    ALWAYS(CONTROL, "pidfd_open"),
     /* Threads, but no processes. */
     {CONTROL, "clone", 0, CLONE_THREAD | NAMESPACE_FLAGS, CLONE_THREAD},
     ALWAYS(CONTROL, "set_robust_list rseq seccomp sched_setaffinity rt_sigaction rt_sigpending"),
