@@ -2,6 +2,7 @@
 #include "vmm/cli/client.h"
 #include "vmm/cli/output.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <poll.h>
 #include <stdio.h>
@@ -169,7 +170,7 @@ static pid_t peer_of(int connection)
 }
 
 /* A monitor gives up its socket last, so after this its name, disks and taps are free. */
-static void await_end(const char *vm, pid_t monitor)
+static bool await_end(const char *vm, pid_t monitor)
 {
     uint64_t deadline = now_ms() + END_PATIENCE_MS;
     struct vmm_error ignored;
@@ -179,36 +180,53 @@ static void await_end(const char *vm, pid_t monitor)
         int connection = client_connect(vm, &ignored);
 
         if (connection < 0)
-            return;
+            return true;
         alive = peer_of(connection) == monitor;
         if (alive)
             poll(&(struct pollfd){.fd = connection, .events = POLLIN}, 1, END_PATIENCE_MS);
         close(connection);
     }
+    return !alive;
 }
 
+struct stop_options {
+    bool graceful, force;
+};
+
 static const struct flag stop_flags[] = {
-    {"force", NULL, flag_set, 0, "even while a migration's target needs its memory", 0},
+    {"graceful", NULL, flag_set, offsetof(struct stop_options, graceful),
+     "press Ctrl-Alt-Del instead, and wait up to 30s", 0},
+    {"force", NULL, flag_set, offsetof(struct stop_options, force),
+     "even while a migration's target needs its memory", 0},
     {0},
 };
 
 static int stop(int argc, char **argv)
 {
-    bool force = false;
-    const char *vm = parse_arguments(&stop_command, argc, argv, &force).operands[0];
+    struct stop_options options = {0};
+    const char *vm = parse_arguments(&stop_command, argc, argv, &options).operands[0];
     struct vmm_error err;
-    int connection = client_send(vm, "PUT", "/vm/stop", json_pack("{sb}", "force", force), &err);
+
+    if (options.graceful && options.force)
+        usage_error(&stop_command, "give --graceful or --force, not both");
+
+    json_t *body = options.graceful ? json_pack("{ss}", "action_type", "SendCtrlAltDel")
+                                    : json_pack("{sb}", "force", options.force);
+    int connection = client_send(vm, "PUT", options.graceful ? "/actions" : "/vm/stop", body, &err);
     pid_t monitor = peer_of(connection);
 
     if (client_receive(connection, CLIENT_PATIENCE_MS, NULL, &err))
         return report_error(&err);
-    await_end(vm, monitor);
-    return EXIT_SUCCESS;
+    if (await_end(vm, monitor))
+        return EXIT_SUCCESS;
+    fail(&err, -ETIMEDOUT, "the VM is still there after %d s; %s", END_PATIENCE_MS / 1000,
+         options.graceful ? "stop it without --graceful" : "kill its process");
+    return report_error(&err);
 }
 
 const struct command stop_command = {
     .name = "stop",
-    .usage = "VM [--force]",
+    .usage = "VM [--graceful | --force]",
     .summary = "End a VM at once, like pulling its plug",
     .flags = stop_flags,
     .min_operands = 1,

@@ -19,3 +19,9 @@ program_sources += files(
   'stress_report.c',
   'terminal.c',
 )
+
+install_man('vmm.1')
+install_data('vmm.bash',
+  rename: 'vmm',
+  install_dir: get_option('datadir') / 'bash-completion/completions')
+install_data('../../docs/openapi.yaml', install_dir: get_option('datadir') / 'vmm')
