@@ -130,8 +130,9 @@ def test_settings_are_kept_and_checked(vmm, tmp_path):
     str.encode,
     lambda text: b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode(),
     lambda text: text.encode("utf-16"),
+    lambda text: text.replace(": 32", ": 32.0").encode(),
     lambda text: gzip.compress(text.encode()),
-], ids=["plain", "bom-crlf", "utf-16", "gzip"])
+], ids=["plain", "bom-crlf", "utf-16", "point", "gzip"])
 def test_a_config_file_as_people_save_it(vmm, tmp_path, encode):
     unset = dict.fromkeys(("cpu-config", "balloon", "vsock", "logger", "mmds-config", "entropy"))
     text = json.dumps(config(**unset, pmem=[], drives=[]), indent=2)
@@ -142,6 +143,8 @@ def test_a_config_file_as_people_save_it(vmm, tmp_path, encode):
 @pytest.mark.parametrize("content, words", [
     (b"", "is empty"),
     (b'{\n  "boot-source": {,\n}', "line 2, column 19"),
+    (b'{"drives": [],\r\n}', "remove the comma"),
+    (b"// mine\n{}", "no comments"),
     (b"{}", "boot-source is missing"),
     (b'{"boot_source": {}}', "did you mean boot-source?"),
     (gzip.compress(b"{}" * 500, mtime=0)[:-12], "damaged gzip"),
@@ -150,7 +153,7 @@ def test_a_config_file_as_people_save_it(vmm, tmp_path, encode):
     ({"drives": [{"drive_id": "a"}]}, "drives[0].path_on_host is missing"),
     ({"network-interfaces": [{"iface_id": "a", "host_dev_name": tap} for tap in "bc"]},
      "two network-interfaces have the iface_id 'a'"),
-], ids="empty syntax no-kernel typo cut large mmds field twice".split())
+], ids="empty syntax comma comment no-kernel typo cut large mmds field twice".split())
 def test_a_bad_config_file_gets_one_line(vmm, tmp_path, content, words):
     path = write_config(tmp_path, content if isinstance(content, bytes) else config(**content))
     done = vmm("--api-sock", tmp_path / "api", "--config-file", path, check=False)

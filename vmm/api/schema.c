@@ -2,6 +2,7 @@
 
 #include "vmm/api/support.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <iconv.h>
 #include <inttypes.h>
@@ -28,6 +29,18 @@ static bool too_deep(const char *text, size_t length)
     return depth > MAX_JSON_DEPTH;
 }
 
+/* For the slips that come from other formats. The parser stopped just before `position`. */
+static const char *syntax_hint(const char *text, size_t position)
+{
+    if (position && (text[position - 1] == '/' || text[position - 1] == '#'))
+        return "; JSON has no comments";
+    if (!position || (text[position - 1] != '}' && text[position - 1] != ']'))
+        return "";
+    while (--position && isspace((unsigned char)text[position - 1]))
+        continue;
+    return position && text[position - 1] == ',' ? "; remove the comma before it" : "";
+}
+
 static json_t *parse_utf8(const char *text, size_t length, const char *what, struct vmm_error *err)
 {
     json_error_t problem;
@@ -48,8 +61,8 @@ static json_t *parse_utf8(const char *text, size_t length, const char *what, str
     json_t *value = json_loadb(text, length, JSON_REJECT_DUPLICATES, &problem);
 
     if (!value)
-        fail(err, -EINVAL, "%s is not valid JSON: line %d, column %d: %s", what, problem.line,
-             problem.column, problem.text);
+        fail(err, -EINVAL, "%s is not valid JSON: line %d, column %d: %s%s", what, problem.line,
+             problem.column, problem.text, syntax_hint(text, (size_t)problem.position));
     return value;
 }
 
@@ -198,6 +211,16 @@ static int check_keys(json_t *object, const struct field *fields, const char *pa
     return 0;
 }
 
+/* A division in a script gives 512.0 for 512. Beyond 2^53 that could be another number. */
+static void make_whole(json_t *object, const char *key)
+{
+    const json_t *value = json_object_get(object, key);
+    double number = json_real_value(value);
+
+    if (json_is_real(value) && number >= 0 && number < 0x1p53 && number == (double)(int64_t)number)
+        put_number(object, key, (uint64_t)number);
+}
+
 static int check_object(json_t *object, const struct field *fields, const char *path,
                         struct vmm_error *err)
 {
@@ -208,6 +231,8 @@ static int check_object(json_t *object, const struct field *fields, const char *
     if (check_keys(object, fields, path, err))
         return err->code;
     for (const struct field *field = fields; field->name; field++) {
+        make_whole(object, field->name);
+
         json_t *value = json_object_get(object, field->name);
         bool given = value && !json_is_null(value);
 
