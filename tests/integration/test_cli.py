@@ -18,6 +18,7 @@ import pytest
 
 from harness import TIMEOUT_S, wait_until
 from harness.api import Api
+from harness.default_guest import default_guest
 
 MIB = 1 << 20
 IDLE = ("--builtin", "idle", "--memory", "16M")
@@ -157,7 +158,7 @@ def test_a_control_socket_that_is_not_a_vmm(vmm):
 def test_a_migration_to_a_peer_that_is_not_a_vmm_leaves_the_source_running(vmm):
     vm = named(vmm, "a")
     with impostor(vmm.socket_path(), b"HTTP/1.1 400 Bad Request\r\n\r\n".ljust(4096)) as path:
-        one_line(vmm("migrate", "a", f"unix:{path}", check=False), 1, "vmm")
+        one_line(vmm("migrate", "a", f"unix:{path}", check=False), 1, "not a vmm")
     report = vmm.json("migrate", "a", f"unix:{vmm.socket_path()}", check=False)
     assert report["status"] == "failed" and report["error"] and report["reconnects"] == 0
     vm.send("c")
@@ -171,6 +172,15 @@ def test_a_host_without_kvm(vmm):
     assert not sockets_in(vmm.folder)
     doctor = vmm("doctor", prefix=hide, check=False)
     assert doctor.returncode == 1 and "/dev/kvm" in doctor.stdout
+
+
+@pytest.mark.linux
+def test_a_graceful_stop_lets_the_guest_shut_down(vmm):
+    vmm.env["VMM_GUEST_DIR"] = str(default_guest())
+    vm = vmm.run("--append", "quiet mitigations=off cryptomgr.notests")
+    vm.control("exec", "--wait", "200s", "--", "true")
+    vm.control("stop", "--graceful")
+    assert vm.wait() == 0 and re.search("reboot: (Power down|Restarting)", vm.stdout)
 
 
 class Terminal:

@@ -131,8 +131,8 @@ struct rig *rig_create(struct pager_config config)
     assert_non_null(rig);
     *rig = (struct rig){
         .exits = config.exits,
-        .source = {fetch, cancel, release},
-        .store = {{store_save}, {store_fetch}, store_forget},
+        .source = {.fetch = fetch, .cancel = cancel, .release = release},
+        .store = {{store_save}, {.fetch = store_fetch}, store_forget},
         .sink = {capture},
         .stored = calloc(pages, page_bytes),
         .captured = calloc(pages, page_bytes),

@@ -71,6 +71,7 @@ static const struct rule allowed[] = {
     ALWAYS(WORKERS, "clock_gettime gettimeofday time clock_nanosleep nanosleep restart_syscall"),
     ALWAYS(WORKERS, "getpid gettid getrandom getrusage exit exit_group"),
     ALWAYS(WORKERS, "rt_sigprocmask rt_sigreturn sigaltstack"),
+    ALWAYS(WORKERS, "sysinfo"), /* qsort() asks how much memory there is */
     {WORKERS, "mmap mprotect", 2, PROT_EXEC, 0},
     WHEN(WORKERS, "tgkill rt_tgsigqueueinfo", 0, SANDBOX_OWN_PID),
 
@@ -120,7 +121,7 @@ static const struct rule allowed[] = {
     /* Threads, but no processes. */
     {CONTROL, "clone", 0, CLONE_THREAD | NAMESPACE_FLAGS, CLONE_THREAD},
     ALWAYS(CONTROL, "set_robust_list rseq seccomp sched_setaffinity rt_sigaction rt_sigpending"),
-    ALWAYS(CONTROL, "getuid geteuid getgid getegid getpgrp getpgid uname sysinfo prlimit64"),
+    ALWAYS(CONTROL, "getuid geteuid getgid getegid getpgrp getpgid uname prlimit64"),
     ALWAYS(CONTROL, "getpriority setpriority sched_setscheduler clock_getres setitimer"),
     ALWAYS(CONTROL, "pidfd_open"),
     WHEN(CONTROL, "kill", 0, SANDBOX_OWN_PID),
