@@ -158,7 +158,7 @@ def test_a_control_socket_that_is_not_a_vmm(vmm):
 def test_a_migration_to_a_peer_that_is_not_a_vmm_leaves_the_source_running(vmm):
     vm = named(vmm, "a")
     with impostor(vmm.socket_path(), b"HTTP/1.1 400 Bad Request\r\n\r\n".ljust(4096)) as path:
-        one_line(vmm("migrate", "a", f"unix:{path}", check=False), 1, "not a vmm")
+        one_line(vmm("migrate", "a", f"unix:{path}", check=False), 1, "does not speak vmm")
     report = vmm.json("migrate", "a", f"unix:{vmm.socket_path()}", check=False)
     assert report["status"] == "failed" and report["error"] and report["reconnects"] == 0
     vm.send("c")
@@ -220,7 +220,7 @@ class Terminal:
 @pytest.mark.parametrize("ending", ["guest", "escape", "stop", "SIGTERM", "SIGINT", "SIGHUP",
                                     "SIGQUIT", "SIGSEGV", "SIGABRT", "SIGUSR1"])
 def test_any_end_leaves_the_terminal_and_the_sockets_as_found(vmm, ending):
-    with Terminal(vmm, "run", "--name", "a", *IDLE) as terminal:
+    with Terminal(vmm, "run", "--name", "a", "--vsock", "v.sock", *IDLE) as terminal:
         terminal.expect(b"ready")
         wait_until(terminal.is_raw)
         vmm("stats", "a")
@@ -250,6 +250,27 @@ def test_a_waiting_receiver_ends_on_ctrl_c(vmm):
         terminal.type(b"\x03")
         assert terminal.process.wait() == -signal.SIGINT and terminal.is_as_found()
     assert not sockets_in(vmm.folder)
+
+
+def test_a_migration_shows_progress_and_outlives_its_command(vmm):
+    source = named(vmm, "a", "--builtin", "memory,size=8M,rest=10ms", "--memory", "16M")
+    with Terminal(vmm, "migrate", "a", vmm.receive().address, "--mode", "precopy",
+                  "--bandwidth", "64K") as terminal:
+        terminal.expect(b"% of ")
+        terminal.type(b"\x03")
+        assert terminal.process.wait() == -signal.SIGINT
+    assert Api(vmm.folder / "vmm/a.sock").get("/stats")["migration"]["status"] == "running"
+    assert vmm.json("migrate", "a", "--cancel")["status"] == "cancelled"
+    assert "migrated in" in vmm("migrate", "a", vmm.receive().address).stdout
+    assert source.wait() == 0
+
+
+@pytest.mark.lab
+def test_a_monitor_that_has_dropped_root_still_removes_its_socket(vmm):
+    vm = named(vmm, "a", "--user", 65534, *IDLE)
+    assert re.search(r"^Uid:(\t65534){4}$", Path(f"/proc/{vm.pid}/status").read_text(), re.M)
+    vmm("stop", "a")
+    assert vm.wait() == 0 and not sockets_in(vmm.folder)
 
 
 def wakeups(pid):

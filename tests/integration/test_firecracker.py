@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -87,6 +88,20 @@ def test_a_failed_start_can_be_mended(vmm, tmp_path):
     monitor.put("/boot-source", kernel_image_path=workload(), boot_args="hello", initrd_path="")
     monitor.start()  # the answer must outrun a guest that ends at once
     assert monitor.wait() == 0 and "hello" in monitor.stdout
+
+
+def test_of_racing_starts_one_wins(vmm):
+    monitor = Monitor(vmm)
+    monitor.put("/boot-source", kernel_image_path=workload(), boot_args="idle")
+
+    def client(number):
+        monitor.request("PATCH", "/machine-config", {"mem_size_mib": 16 + number})
+        monitor.get("/vm/config")
+        return monitor.request("PUT", "/actions", {"action_type": "InstanceStart"})[0]
+
+    with ThreadPoolExecutor(16) as pool:
+        assert sorted(pool.map(client, range(16))) == [204] + [400] * 15
+    monitor.expect("ready")
 
 
 def test_settings_are_kept_and_checked(vmm, tmp_path):
