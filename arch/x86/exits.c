@@ -61,8 +61,7 @@ int arch_vcpu_exit(struct vcpu *vcpu, struct vmm_error *err)
     switch (run->exit_reason) {
     case KVM_EXIT_SHUTDOWN:
         /* A PC resets, and some guests reboot that way on purpose. */
-        log_warning(vcpu->vm->config.log, "vCPU %u reset the VM by a triple fault at %#" PRIx64,
-                    vcpu->index, pc);
+        log_warning(vcpu->vm->config.log, "vCPU %u reset the VM by a triple fault", vcpu->index);
         vm_exit(vcpu->vm, VMM_EXIT_RESET, NULL);
         return 0;
     case KVM_EXIT_FAIL_ENTRY:

@@ -8,7 +8,7 @@
 #define CR4_PAE       0x20
 #define MSR_EFER      0xc0000080
 #define EFER_LME      0x100
-#define USER_RFLAGS   0x2
+#define USER_RFLAGS   0x3002 /* IOPL 3: QEMU's emulator ignores the I/O bitmap of a restored TSS */
 #define KERNEL_CS     0x08
 #define KERNEL_DS     0x10
 #define USER_DS       0x1b
