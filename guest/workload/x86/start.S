@@ -8,7 +8,7 @@
 #define CR4_PAE       0x20
 #define MSR_EFER      0xc0000080
 #define EFER_LME      0x100
-#define USER_RFLAGS   0x3002 /* IOPL 3: QEMU's emulator ignores the I/O bitmap of a restored TSS */
+#define USER_RFLAGS   0x3002 /* IOPL 3 */
 #define KERNEL_CS     0x08
 #define KERNEL_DS     0x10
 #define USER_DS       0x1b
@@ -141,7 +141,8 @@ tss:
     .quad ring0_stack_end
     .fill 45, 2, 0
     .word io_bitmap - tss
-    /* Allows every port below 0x400. Software-based KVM does not honour IOPL. */
+    /* Allows every port below 0x400. Software-based KVM does not honour IOPL, and QEMU's emulator
+       ignores this bitmap once KVM has reloaded the TSS as busy, so it takes both. */
 io_bitmap:
     .fill 0x400 / 8, 1, 0
     .byte 0xff
