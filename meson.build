@@ -2,7 +2,7 @@ project('libvmm', 'c',
   version: '0.1.0',
   license: 'MIT',
   meson_version: '>= 1.0',
-  default_options: ['c_std=gnu17', 'warning_level=2', 'buildtype=debugoptimized', 'werror=true', 'b_lundef=false'])
+  default_options: ['c_std=gnu17', 'warning_level=2', 'buildtype=debugoptimized', 'werror=true'])
 
 cc = meson.get_compiler('c')
 arch = {'x86_64': 'x86', 'aarch64': 'arm64'}.get(host_machine.cpu_family(), '')
@@ -20,7 +20,6 @@ if get_option('fuzz')
     language: 'c')
   add_project_link_arguments('-fsanitize=address,undefined', language: 'c')
 endif
-add_project_link_arguments('-Wl,--unresolved-symbols=ignore-all', language: 'c')
 
 public_includes = include_directories('vmm/include')
 includes = [include_directories('.'), public_includes]

@@ -42,7 +42,6 @@ executable('vmm', 'cli/main.c',
   include_directories: includes,
   dependencies: program_deps,
   link_with: [program_parts, static],
-  link_args: '-no-pie',
   install: true)
 
 install_headers('include/libvmm.h')

@@ -5,7 +5,6 @@ foreach source : mains
         include_directories: includes,
         dependencies: test_deps,
         c_args: test_args,
-        link_args: '-no-pie',
         link_with: [test_support, program_parts, internals]),
       timeout: 300)
   endif

@@ -1,6 +1,14 @@
-lib_sources += files('doctor.c', 'job.c', 'sandbox.c', 'stats.c', 'units.c', 'vm.c')
-foreach f : ['aging.c', 'devices.c', 'exec.c', 'migrate.c', 'snapshot.c', 'stress.c']
-  if import('fs').exists(f)
-    lib_sources += files(f)
-  endif
-endforeach
+lib_sources += files(
+  'aging.c',
+  'devices.c',
+  'doctor.c',
+  'exec.c',
+  'job.c',
+  'migrate.c',
+  'sandbox.c',
+  'snapshot.c',
+  'stats.c',
+  'stress.c',
+  'units.c',
+  'vm.c',
+)
