@@ -1,4 +1,5 @@
-/* The ager's eviction and the real cold store, against threads that stand in for vCPUs and devices. */
+/* The ager's eviction and the real cold store, against threads that stand in for vCPUs and devices.
+ */
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -130,7 +131,7 @@ static int evict_all(struct bench *bench, struct vmm_error *err)
 {
     uint64_t bytes;
 
-    return bench->method->reclaim(bench->method, UINT64_MAX, true, &bytes, err);
+    return bench->method->reclaim(bench->method, UINT64_MAX, &bytes, err);
 }
 
 struct writer {

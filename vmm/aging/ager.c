@@ -17,9 +17,11 @@
 /* How soon to look again when the guest is not running, or a job has its memory. */
 #define MIN_RETRY_MS UINT64_C(20)
 #define MAX_RETRY_MS UINT64_C(500)
-/* Eviction keeps this share of a memory limit free. */
-#define HEADROOM_SHARE 8
-#define MAX_HEAT_CELLS (1u << 24)
+/* Of a memory limit: what eviction keeps free, and where the kernel begins to slow the guest. */
+#define HEADROOM_SHARE   8
+#define THROTTLE_SHARE   16
+#define HEADROOM_POLL_MS 50
+#define MAX_HEAT_CELLS   (1u << 24)
 
 struct request {
     uint64_t bytes, reclaimed_bytes;
@@ -59,19 +61,31 @@ static int ensure_method(struct ager *ager, struct vmm_error *err)
                              err);
 }
 
-/* At its limit a cgroup without swap is killed, so idle pages go early rather than that. */
+static bool keeps_headroom(const struct ager *ager)
+{
+    return ager->machine->config.memory_limit_bytes && ager->by_page &&
+           ager->settings.reclaim_after_ms;
+}
+
+/*
+ * At its limit a cgroup without swap is killed, so the coldest pages go early, idle or not. A guest
+ * that fills memory faster than this can empty it is held up by the kernel meanwhile.
+ */
 static void keep_headroom(struct ager *ager)
 {
     uint64_t limit_bytes = ager->machine->config.memory_limit_bytes;
     uint64_t goal_bytes = limit_bytes - limit_bytes / HEADROOM_SHARE;
-    uint64_t usage_bytes, reclaimed_bytes;
+    uint64_t usage_bytes = cgroup_usage_bytes(&ager->cgroup), reclaimed_bytes;
+    struct vmm_error error;
 
-    if (!limit_bytes || !ager->by_page || !ager->settings.reclaim_after_ms)
+    if (usage_bytes <= goal_bytes || machine_require_live(ager->machine, NULL) ||
+        ensure_method(ager, &error))
         return;
-    usage_bytes = cgroup_usage_bytes(&ager->cgroup);
+    /* The kernel can drop the page cache by itself. */
+    goal_bytes +=
+        cgroup_stat(&ager->cgroup, "active_file") + cgroup_stat(&ager->cgroup, "inactive_file");
     if (usage_bytes > goal_bytes)
-        ager->method->reclaim(ager->method, usage_bytes - goal_bytes, false, &reclaimed_bytes,
-                              NULL);
+        ager->method->reclaim(ager->method, usage_bytes - goal_bytes, &reclaimed_bytes, &error);
 }
 
 /* Returns when the next pass is due. A paused guest does not age, so it keeps its heat map. */
@@ -90,7 +104,6 @@ static uint64_t run_pass(struct ager *ager)
     if (!ret) {
         ager->pass_ns += monotonic_ns() - start_ns;
         ager->passes++;
-        keep_headroom(ager);
         ret = ager->method->trim(ager->method, due_ns, &error);
     }
     if (!ret)
@@ -113,8 +126,7 @@ static int serve(struct ager *ager, struct request *request)
     int ret = ensure_method(ager, err);
 
     if (!ret)
-        ret = ager->method->reclaim(ager->method, request->bytes, true, &request->reclaimed_bytes,
-                                    err);
+        ret = ager->method->reclaim(ager->method, request->bytes, &request->reclaimed_bytes, err);
     if (ret == -EBUSY)
         return error_set(err, EBUSY,
                          "a migration or a snapshot is in progress; wait for it to end");
@@ -125,6 +137,7 @@ static void ager_main(void *opaque)
 {
     struct ager *ager = opaque;
     uint64_t due_ns = ager->settings.period_ms ? 0 : DEADLINE_NEVER;
+    uint64_t poll_ns = keeps_headroom(ager) ? 0 : DEADLINE_NEVER;
 
     pthread_mutex_lock(&ager->lock);
     while (!ager->gauges.stopping) {
@@ -137,8 +150,14 @@ static void ager_main(void *opaque)
             request->done = true;
             ager->request = NULL;
             pthread_cond_broadcast(&ager->changed);
+        } else if (monotonic_ns() >= poll_ns) {
+            pthread_mutex_unlock(&ager->lock);
+            keep_headroom(ager);
+            poll_ns = deadline_after_ms(HEADROOM_POLL_MS);
+            pthread_mutex_lock(&ager->lock);
         } else if (ager->held || monotonic_ns() < due_ns) {
-            cond_wait_until(&ager->changed, &ager->lock, ager->held ? DEADLINE_NEVER : due_ns);
+            cond_wait_until(&ager->changed, &ager->lock,
+                            ager->held ? poll_ns : min_u64(due_ns, poll_ns));
         } else {
             pthread_mutex_unlock(&ager->lock);
             due_ns = run_pass(ager);
@@ -221,6 +240,10 @@ static int prepare(struct ager *ager, const struct vmm_config *config, struct vm
         ret = prepare_pages(ager, err);
     if (!ret && (config->memory_limit_bytes || config->kernel_aging))
         ret = cgroup_enter(&ager->cgroup, config->memory_limit_bytes, err);
+    if (!ret && keeps_headroom(ager))
+        ret = cgroup_throttle(
+            &ager->cgroup, config->memory_limit_bytes - config->memory_limit_bytes / THROTTLE_SHARE,
+            err);
     if (!ret && !ager->by_page)
         ret = kernel_aging_create(&ager->cgroup, &ager->settings, &ager->method, err);
     if (ret)

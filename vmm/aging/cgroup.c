@@ -177,6 +177,13 @@ int cgroup_enter(struct cgroup *cgroup, uint64_t limit_bytes, struct vmm_error *
     return ret;
 }
 
+int cgroup_throttle(const struct cgroup *cgroup, uint64_t bytes, struct vmm_error *err)
+{
+    int ret = put_number(cgroup->path, "memory.high", bytes);
+
+    return ret ? error_code(err, ret, "cannot set memory.high in %s", cgroup->path) : 0;
+}
+
 /* If privileges have been dropped this fails, and the next cgroup_enter() clears up instead. */
 void cgroup_leave(struct cgroup *cgroup)
 {

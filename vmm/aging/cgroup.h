@@ -25,6 +25,9 @@ int cgroup_find_place(struct cgroup_place *place, struct vmm_error *err);
 /* Moves the process into a new cgroup, and removes any that killed processes left beside it. */
 int cgroup_enter(struct cgroup *cgroup, uint64_t limit_bytes, struct vmm_error *err);
 
+/* Above this much, the kernel delays whoever asks for more. */
+int cgroup_throttle(const struct cgroup *cgroup, uint64_t bytes, struct vmm_error *err);
+
 /* Moves the process back and removes the cgroup. A zeroed one is allowed. */
 void cgroup_leave(struct cgroup *cgroup);
 

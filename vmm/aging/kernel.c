@@ -102,14 +102,13 @@ static int trim(struct aging_method *method, uint64_t deadline_ns, struct vmm_er
                    err);
 }
 
-static int reclaim(struct aging_method *method, uint64_t bytes, bool any, uint64_t *reclaimed_bytes,
+static int reclaim(struct aging_method *method, uint64_t bytes, uint64_t *reclaimed_bytes,
                    struct vmm_error *err)
 {
     struct kernel_aging *aging = aging_of(method);
     uint64_t before = cgroup_usage_bytes(aging->cgroup);
     int ret = kernel_aging_check_swap(err);
 
-    (void)any;
     if (ret)
         return ret;
     if (bytes)

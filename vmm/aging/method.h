@@ -25,8 +25,8 @@ struct aging_method {
     int (*age)(struct aging_method *method, struct vmm_error *err);
     /* Reclaims what has been idle for long enough. It may stop at the deadline and go on later. */
     int (*trim)(struct aging_method *method, uint64_t deadline_ns, struct vmm_error *err);
-    /* As vmm_reclaim(). Unless `any`, it spares what was used in the last period. */
-    int (*reclaim)(struct aging_method *method, uint64_t bytes, bool any, uint64_t *reclaimed_bytes,
+    /* As vmm_reclaim(). */
+    int (*reclaim)(struct aging_method *method, uint64_t bytes, uint64_t *reclaimed_bytes,
                    struct vmm_error *err);
     void (*destroy)(struct aging_method *method);
 };

@@ -30,7 +30,7 @@ struct page_aging {
     struct vmm_error store_failure; /* its disk has failed, and it is not used again */
     bool refused;                   /* it was full at the last attempt */
     uint32_t refused_at;
-    uint64_t trim_word;
+    uint64_t hand; /* the word at which the next sweep starts */
     struct backoff backoff;
 };
 
@@ -174,10 +174,11 @@ static int evict_word(struct page_aging *aging, struct sweep *sweep, struct vmm_
     uint64_t idle = ages_idle(&aging->ages, sweep->word, sweep->idle_passes);
     int ret = 0;
 
-    /* The last pass may be a period old. */
-    if (idle && sweep->idle_passes) {
+    /* The last pass may be a period old, and the guest has since used pages and brought some in. */
+    if (idle || !sweep->idle_passes) {
         ret = scan(aging, sweep->word, 1, err);
-        idle &= ~aging->accessed[sweep->word];
+        idle = sweep->idle_passes ? idle & ~aging->accessed[sweep->word]
+                                  : idle | aging->accessed[sweep->word];
     }
     while (!ret && idle && sweep->evicted_pages < sweep->wanted_pages) {
         unsigned bit = (unsigned)__builtin_ctzll(idle);
@@ -230,7 +231,7 @@ static int trim(struct aging_method *method, uint64_t deadline_ns, struct vmm_er
     struct sweep sweep = {
         .idle_passes = passes_in(settings, settings->reclaim_after_ms << aging->backoff.level),
         .wanted_pages = UINT64_MAX,
-        .word = aging->trim_word,
+        .word = aging->hand,
         .deadline_ns = deadline_ns,
     };
     bool resting = aging->refused && aging->ages.now - aging->refused_at < aging->ages.window;
@@ -239,7 +240,7 @@ static int trim(struct aging_method *method, uint64_t deadline_ns, struct vmm_er
     if (settings->reclaim_after_ms && !resting)
         ret = run_sweep(aging, &sweep, err);
     ret = finish_eviction(aging, ret, err);
-    aging->trim_word = sweep.word;
+    aging->hand = sweep.word;
     if (ret == -EBUSY || settings->gauges->stopping)
         return 0;
     if (ret && !aging->refused)
@@ -251,21 +252,23 @@ static int trim(struct aging_method *method, uint64_t deadline_ns, struct vmm_er
     return 0;
 }
 
-static int reclaim(struct aging_method *method, uint64_t bytes, bool any, uint64_t *reclaimed_bytes,
+static int reclaim(struct aging_method *method, uint64_t bytes, uint64_t *reclaimed_bytes,
                    struct vmm_error *err)
 {
     struct page_aging *aging = aging_of(method);
     size_t page_bytes = aging->memory->layout.page_bytes;
     struct sweep sweep = {.idle_passes = bytes ? aging->ages.now + 1 : aging->ages.window,
                           .wanted_pages = bytes ? bytes / page_bytes : UINT64_MAX,
+                          .word = aging->hand,
                           .deadline_ns = DEADLINE_NEVER};
     int ret = run_sweep(aging, &sweep, err);
 
     /* The oldest go first. */
-    while (!ret && bytes && sweep.evicted_pages < sweep.wanted_pages && sweep.idle_passes > !any) {
+    while (!ret && bytes && sweep.evicted_pages < sweep.wanted_pages && sweep.idle_passes) {
         sweep.idle_passes = (uint32_t)(sweep.idle_passes * UINT64_C(2) / 3);
         ret = run_sweep(aging, &sweep, err);
     }
+    aging->hand = sweep.word;
     *reclaimed_bytes = sweep.evicted_pages * page_bytes;
     return finish_eviction(aging, ret, err);
 }

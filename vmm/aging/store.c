@@ -64,7 +64,6 @@ int cold_store_open(const char *folder, struct vmm_error *err)
         return error_set(err, errno,
                          "cannot make the cold store in '%s': %s; choose a writable folder", folder,
                          strerrordesc_np(errno));
-    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
     return fd;
 }
 
