@@ -238,6 +238,9 @@ static int prepare(struct ager *ager, const struct vmm_config *config, struct vm
     plan(ager, config);
     if (ager->by_page)
         ret = prepare_pages(ager, err);
+    /* The kernel keeps one age for a whole huge page. */
+    if (config->kernel_aging && config->backend == VMM_BACKEND_DEFAULT)
+        ager->machine->paging.backing = PAGER_ANON;
     if (!ret && (config->memory_limit_bytes || config->kernel_aging))
         ret = cgroup_enter(&ager->cgroup, config->memory_limit_bytes, err);
     if (!ret && keeps_headroom(ager))

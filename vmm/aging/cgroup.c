@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "vmm/base/file.h"
+#include "vmm/base/util.h"
 
 #define MOUNT  "/sys/fs/cgroup"
 #define PREFIX "libvmm-"
@@ -156,6 +157,7 @@ static int move_in(struct cgroup *cgroup, uint64_t limit_bytes, struct vmm_error
 int cgroup_enter(struct cgroup *cgroup, uint64_t limit_bytes, struct vmm_error *err)
 {
     int ret = cgroup_find_place(&cgroup->place, err);
+    struct file_path path;
 
     if (ret)
         return ret;
@@ -172,6 +174,7 @@ int cgroup_enter(struct cgroup *cgroup, uint64_t limit_bytes, struct vmm_error *
         return ret;
     }
     ret = move_in(cgroup, limit_bytes, err);
+    cgroup->reclaim_fd = open(join(&path, cgroup->path, "memory.reclaim"), O_WRONLY | O_CLOEXEC);
     if (ret)
         cgroup_leave(cgroup);
     return ret;
@@ -189,6 +192,7 @@ void cgroup_leave(struct cgroup *cgroup)
 {
     if (!cgroup->path[0])
         return;
+    close_fd(&cgroup->reclaim_fd);
     if (cgroup->enabled)
         put(cgroup->place.origin, "cgroup.subtree_control", "-memory");
     put(cgroup->place.origin, "cgroup.procs", "0");
@@ -218,12 +222,13 @@ uint64_t cgroup_stat(const struct cgroup *cgroup, const char *key)
 
 int cgroup_reclaim(const struct cgroup *cgroup, uint64_t bytes, struct vmm_error *err)
 {
-    int ret = put_number(cgroup->path, "memory.reclaim", bytes);
+    char text[24];
+    int length = snprintf(text, sizeof(text), "%" PRIu64, bytes);
 
-    if (ret == -ENOENT)
+    if (cgroup->reclaim_fd < 0)
         return error_set(err, ENOTSUP,
                          "this kernel has no memory.reclaim; use Linux 5.19 or later");
-    if (ret && ret != -EAGAIN)
-        return error_code(err, ret, "cannot reclaim from cgroup %s", cgroup->path);
+    if (write(cgroup->reclaim_fd, text, (size_t)length) < 0 && errno != EAGAIN)
+        return error_errno(err, "cannot reclaim from cgroup %s", cgroup->path);
     return 0;
 }

@@ -16,6 +16,7 @@ struct cgroup {
     struct cgroup_place place;
     char name[32];
     char path[PATH_MAX + 32]; /* empty unless it has been made */
+    int reclaim_fd;           /* with `path`; opened before privileges can be dropped */
     bool enabled;             /* the origin's memory controller is to be turned off again */
 };
 
