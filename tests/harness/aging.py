@@ -1,0 +1,87 @@
+"""What the tests and benchmarks of aging share."""
+
+import contextlib
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lab.paths import IN_LAB
+
+from .api import Api
+from .process import wait_until
+from .vm import Vm, Vmm
+
+MIB = 1 << 20
+CGROUPS = Path("/sys/fs/cgroup")
+
+_ANSWERS = {"v": "verify", "p": "pass", "s": "stats", "c": "count", "h": "held"}
+
+
+def run_workload(vmm: Vmm, *args: object, size: int = 32, hot: int = 4, keys: str = "",
+                 **options: Any) -> Vm:
+    """The bare-metal guest, once it has filled `size` MiB. It reads half of `hot`, and writes half."""
+    workload = f"memory,size={size}M,hot={hot}M,readonly={hot * 512}K,pattern=random{keys}"
+    vm = vmm.run("--memory", size + 8, "--builtin", workload, *args, **options)
+    vm.expect("^ready ")
+    vm.wait_ready()
+    return vm
+
+
+def ask(vm: Vm, command: str) -> dict[str, int]:
+    """Gives the bare-metal guest a command, and returns its answer, which must have no bad page."""
+    vm.send(command)
+    line = vm.expect(rf"^{_ANSWERS[command]} .*\n")[0]
+    answer = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", line)}
+    assert answer["bad"] == 0, vm.report()
+    return answer
+
+
+def stats(vm: Vm) -> Any:
+    """Like Vm.stats, without the cost of starting a process."""
+    vm.wait_ready()
+    return Api(vm.api_sock).get("/stats")
+
+
+def settle(vm: Vm, key: str, low: float, high: float = float("inf")) -> Any:
+    """Waits until one of the VM's statistics is within bounds, and returns them all."""
+    seen: list[Any] = [None]
+
+    def within() -> bool:
+        seen[0] = stats(vm)
+        return seen[0][key] is not None and bool(low <= seen[0][key] <= high)
+
+    try:
+        wait_until(within, what=f"{low} <= {key} <= {high}")
+    except AssertionError as error:
+        raise AssertionError(f"{error}; it is {seen[0] and seen[0][key]}") from None
+    return seen[0]
+
+
+def cgroup_of(pid: int) -> Path:
+    return CGROUPS / Path(f"/proc/{pid}/cgroup").read_text().split("0::/")[1].strip()
+
+
+@contextlib.contextmanager
+def host_setting(path: str, value: str, afterwards: str) -> Iterator[None]:
+    assert IN_LAB, "only the lab's host-wide settings may change"
+    Path(path).write_text(value)
+    try:
+        yield
+    finally:
+        Path(path).write_text(afterwards)
+
+
+@contextlib.contextmanager
+def zram_swap(size_mib: int) -> Iterator[None]:
+    assert IN_LAB, "only the lab may be given swap"
+    subprocess.run(["modprobe", "zram"], check=True)
+    Path("/sys/block/zram0/disksize").write_text(f"{size_mib}M")
+    for program in ("mkswap", "swapon"):
+        subprocess.run([program, "/dev/zram0"], check=True, stdout=subprocess.DEVNULL)
+    try:
+        yield
+    finally:
+        subprocess.run(["swapoff", "/dev/zram0"], check=True)
+        Path("/sys/block/zram0/reset").write_text("1")
