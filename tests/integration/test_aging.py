@@ -50,12 +50,11 @@ def check_idle_memory_leaves(vmm, folder, *args):
     assert stats(vm)["refaults"] > 0
     vm.send("q")
     assert vm.wait() == 0 and not vm.stderr
-    return vm
 
 
-@pytest.mark.parametrize("faults", ["per-vcpu", "exit"])
-def test_idle_memory_leaves_and_comes_back(vmm, tmp_path, faults):
-    check_idle_memory_leaves(vmm, tmp_path, "--cpus", 2, "--faults", faults)
+@pytest.mark.arm64
+def test_idle_memory_leaves_and_comes_back(vmm, tmp_path):
+    check_idle_memory_leaves(vmm, tmp_path, "--cpus", 2)
 
 
 @pytest.mark.lab
@@ -199,11 +198,15 @@ def test_a_snapshot_carries_the_hot_set(vmm, tmp_path):
     assert record == stats(vm)["working_set_bytes"]
 
 
-def test_a_lazily_restored_guest_is_aged_and_evicted(vmm, tmp_path):
-    run_workload(vmm).control("snapshot", tmp_path / "snapshot")
-    vm = vmm.restore(tmp_path / "snapshot", "--reclaim-after", "200ms", "--cold-store", tmp_path)
+@pytest.mark.parametrize("faults", ["per-vcpu", "exit"])
+def test_a_lazily_restored_guest_is_aged_and_evicted(vmm, tmp_path, faults):
+    source = run_workload(vmm)
+    ask(source, "h")
+    source.control("snapshot", tmp_path / "snapshot")
+    vm = vmm.restore(tmp_path / "snapshot", "--faults", faults, "--reclaim-after", "200ms",
+                     "--cold-store", tmp_path)
     ask(vm, "p")
-    ask(vm, "h")
+    ask(vm, "p")
     settle(vm, "evicted_bytes", 4 * MIB)
     ask(vm, "v")
 

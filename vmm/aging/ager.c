@@ -249,8 +249,13 @@ static int prepare(struct ager *ager, const struct vmm_config *config, struct vm
             err);
     if (!ret && !ager->by_page)
         ret = kernel_aging_create(&ager->cgroup, &ager->settings, &ager->method, err);
-    if (ret)
-        return ret;
+    return ret;
+}
+
+static int start(void *opaque, struct vmm_error *err)
+{
+    struct ager *ager = opaque;
+
     return thread_start(&ager->thread, &ager->machine->spawner, THREAD_CONTROL, "vmm-ager",
                         ager_main, ager, err);
 }
@@ -273,11 +278,13 @@ int ager_create(struct machine *machine, struct ager **out, struct vmm_error *er
     pthread_mutex_init(&ager->lock, NULL);
     pthread_cond_init(&ager->changed, NULL);
     ret = prepare(ager, config, err);
-    if (ret)
+    if (ret) {
         ager_destroy(ager);
-    else
-        *out = ager;
-    return ret;
+        return ret;
+    }
+    machine->on_reserve = start;
+    machine->on_reserve_opaque = *out = ager;
+    return 0;
 }
 
 void ager_stop(struct ager *ager)

@@ -20,7 +20,7 @@ struct ager_stats {
 };
 
 /*
- * Comes before the machine is assembled, because it chooses the backing. It enters the cgroup and
+ * Comes before the machine is reserved, because it chooses the backing. It enters the cgroup and
  * opens its files now, and begins to age once the guest runs.
  */
 int ager_create(struct machine *machine, struct ager **ager, struct vmm_error *err);

@@ -69,10 +69,14 @@ static int scan(struct page_aging *aging, uint64_t word, uint64_t words, struct 
                             aging->accessed, err);
 }
 
-/* Arming a page that is armed already costs the guest nothing, so one call can span those. */
+/*
+ * Arming a page that is armed already costs the guest nothing, so one call can span those. A
+ * settled page that has arrived since the scan must stay accessed, or it would never be looked at
+ * again.
+ */
 static int arm(struct page_aging *aging, uint64_t word, uint64_t pages, struct vmm_error *err)
 {
-    uint64_t harmless = pages | ~aging->accessed[word];
+    uint64_t harmless = pages | ~(aging->accessed[word] | aging->ages.words[word].settled);
 
     while (pages) {
         unsigned first = (unsigned)__builtin_ctzll(pages);

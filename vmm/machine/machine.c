@@ -186,7 +186,10 @@ int machine_reserve(struct machine *machine, bool incoming, struct vmm_error *er
 {
     if (atomic_exchange(&machine->reserved, true))
         return error_set(err, EBUSY, "the VM has been started already");
-    return set_state(machine, incoming ? VMM_STATE_INCOMING : VMM_STATE_EMPTY, err);
+
+    int ret = machine->on_reserve ? machine->on_reserve(machine->on_reserve_opaque, err) : 0;
+
+    return ret ? ret : set_state(machine, incoming ? VMM_STATE_INCOMING : VMM_STATE_EMPTY, err);
 }
 
 static void let_run(struct machine *machine)

@@ -35,6 +35,9 @@ struct machine {
     int kvm_fd;
     /* Derived from `config`. A caller may adjust it until the machine is assembled. */
     struct pager_config paging;
+    /* Optional. Starts threads, which cannot exist while the program drops its privileges. */
+    int (*on_reserve)(void *opaque, struct vmm_error *err);
+    void *on_reserve_opaque;
 
     /* Valid once machine_assembled() is true, and then until the machine is destroyed. */
     struct machine_shape shape;
