@@ -104,7 +104,9 @@ int backing_create(struct pager *pager, struct vmm_error *err)
         return error_errno(err, "cannot map %" PRIu64 " MiB of guest memory",
                            size_bytes(pager) / MIB);
     /* Opened now because /proc may be out of reach later. Most things work without it. */
-    pager->pagemap_fd = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+    pager->pagemap_fd = pager->config.pagemap_fd > 0
+                            ? fcntl(pager->config.pagemap_fd, F_DUPFD_CLOEXEC, 0)
+                            : open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
     return backing == PAGER_MEMFD || backing == PAGER_HUGETLB ? map_shared(pager, err) : 0;
 }
 

@@ -31,6 +31,7 @@ struct pager_config {
     bool no_prefetch;
     bool watch;               /* pager_watch_start() may be called */
     int device_fd;            /* an open /dev/userfaultfd, which stays the caller's, or -1 */
+    int pagemap_fd;           /* the same for /proc/self/pagemap, or 0 */
     const unsigned *pin_cpus; /* queue i's handlers run on pin_cpus[i % pin_count] */
     size_t pin_count;
     const struct spawner *spawner;

@@ -33,6 +33,7 @@ static void plan_paging(struct machine *machine)
         .exits = config->faults == VMM_FAULTS_EXIT,
         /* Opened now, while privileges may last. If it fails, the pager says so when it matters. */
         .device_fd = open("/dev/userfaultfd", O_RDWR | O_CLOEXEC),
+        .pagemap_fd = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC),
         .pin_cpus = config->pin_cpus,
         .pin_count = config->pin_count,
         .spawner = &machine->spawner,
@@ -66,6 +67,7 @@ int machine_create(const struct vmm_config *config, struct machine **out, struct
     if (!machine)
         return error_no_memory(err);
     machine->kvm_fd = machine->event_fd = machine->paging.device_fd = -1;
+    machine->paging.pagemap_fd = -1;
     machine->stopped = true;
     pthread_mutex_init(&machine->transition, NULL);
     pthread_mutex_init(&machine->lock, NULL);
@@ -96,6 +98,7 @@ void machine_destroy(struct machine *machine)
     vm_destroy(machine->vm);
     memory_destroy(machine->memory);
     close_fd(&machine->paging.device_fd);
+    close_fd(&machine->paging.pagemap_fd);
     close_fd(&machine->kvm_fd);
     close_fd(&machine->event_fd);
     config_free(&machine->config);
