@@ -8,6 +8,7 @@ import pytest
 from harness import wait_until
 from harness.aging import (CGROUPS, MIB, ask, cgroup_of, host_setting, run_workload, settle, stats,
                            zram_swap)
+from harness.snapshots import differing_pages
 
 pytestmark = pytest.mark.lab
 
@@ -97,9 +98,11 @@ def test_without_root_a_delegated_cgroup_is_squeezed(swap, vmm):
 
 def test_a_guest_that_was_swapped_out_is_saved_whole(swap, vmm, tmp_path):
     vm = run_workload(vmm, "--memory-limit", "128M", size=8, hot=1, keys=",wait=1")
+    vm.control("pause")
+    vm.control("snapshot", tmp_path / "before")
     assert vm.json("reclaim", "64M")["reclaimed_bytes"] >= 6 * MIB
-    vm.control("snapshot", tmp_path / "snapshot")
-    finish(vmm.restore(tmp_path / "snapshot"))
+    vm.control("snapshot", tmp_path / "after")
+    assert not differing_pages(tmp_path / "before", [tmp_path / "after"])
 
 
 def test_what_the_host_lacks_is_named(vmm):
