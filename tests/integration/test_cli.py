@@ -44,6 +44,9 @@ def sockets_in(folder):
 def test_usage_errors(vmm):
     for line, words in [
         ("migrat", "did you mean migrate?"),
+        ("start", "did you mean run?"),
+        ("--api-sock x run", "a command comes before"),
+        ("--disk x", "vmm run --disk"),
         ("run --memroy 1G", "did you mean --memory?"),
         ("run --memory", "needs a value"),
         ("run --memory 1X", "1X"),
@@ -323,6 +326,8 @@ def test_top_shows_rates(vmm):
     assert re.fullmatch(r"NAME .* STEAL%\nbusy +running +16 MiB .*\nstill +paused .*\n",
                         vmm("top", "--interval", "10ms").stdout)
 
+    assert [vm["name"] for vm in vmm.json("top", "still", "--interval", "1ms")["vms"]] == ["still"]
+
     with Terminal(vmm, "top", "--interval", "10ms") as terminal:
         for _ in range(2):
             terminal.expect(b"\x1b[H\x1b[JNAME")
@@ -365,7 +370,8 @@ def test_heat_reclaim_and_prometheus_agree(vmm, tmp_path):
     vm.expect(r"verify pages=8192 bad=0 ")
 
 
-def test_heat_and_reclaim_name_the_flag_that_they_need(vmm):
+def test_commands_name_the_flag_that_they_need(vmm):
     named(vmm, "a")
+    one_line(vmm("exec", "a", "--", "true", check=False), 125, "--agent")
     for verb in ("heat", "reclaim"):
         one_line(vmm(verb, "a", check=False), 1, "--aging")

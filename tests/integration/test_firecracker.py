@@ -283,11 +283,12 @@ def test_a_migration_through_the_api_alone(vmm):
     wait_until(lambda: target.get("/migration")["status"] == "completed")
 
 
+@pytest.mark.x86
 def test_the_config_of_a_vm_that_flags_made(vmm):
-    vm = vmm.run("--builtin", "idle", "--cpus", 2, "--memory", "16M")
+    vm = vmm.run("--builtin", "idle", "--cpus", 2, "--smt", "--memory", "16M")
     vm.expect("ready")
     machine = Api(vm.api_sock).get("/vm/config")["machine-config"]
-    assert (machine["vcpu_count"], machine["mem_size_mib"]) == (2, 16)
+    assert (machine["vcpu_count"], machine["mem_size_mib"], machine["smt"]) == (2, 16, True)
 
 
 def limiter(**buckets):

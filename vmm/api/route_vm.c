@@ -167,6 +167,8 @@ static ROUTE_HANDLER(connect_vsock)
 
     if (!result)
         request->stream_fd = fd;
+    if (result == -ENODEV)
+        return fail(err, result, "%s; start it with --agent or --vsock", err->message);
     if (result == -ECONNREFUSED || result == -ECONNRESET || result == -ETIMEDOUT ||
         result == -EAGAIN)
         request->status = 503;

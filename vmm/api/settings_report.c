@@ -74,6 +74,7 @@ static void add_vm(json_t *report, struct vmm *vm)
         return;
     put_number(machine, "vcpu_count", stats.cpus);
     put_number(machine, "mem_size_mib", stats.memory_bytes / MEBIBYTE);
+    put_json(machine, "smt", json_boolean(stats.smt));
     if (stats.backend == VMM_BACKEND_HUGETLB)
         put_json(machine, "huge_pages", json_string("2M"));
     vmm_list_devices(vm, add_device, report, NULL);

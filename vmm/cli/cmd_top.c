@@ -26,9 +26,17 @@ struct sample {
     uint64_t time_ms;
 };
 
-static int take_sample(struct sample *sample, struct vmm_error *err)
+/* Of one VM, or of all that have names if that is NULL. */
+static int take_sample(const char *vm, struct sample *sample, struct vmm_error *err)
 {
-    sample->vms = client_list(err);
+    json_t *stats;
+
+    if (!vm)
+        sample->vms = client_list(err);
+    else if (!client_call(vm, "GET", "/stats", NULL, &stats, err))
+        sample->vms = json_pack("[o*]", stats);
+    else
+        sample->vms = NULL;
     sample->time_ms = now_ms();
     return sample->vms ? 0 : err->code;
 }
@@ -156,15 +164,14 @@ static int top(int argc, char **argv)
     struct sample before, now;
     struct vmm_error err;
 
-    parse_arguments(&top_command, argc, argv, &options);
-
+    const char *vm = parse_arguments(&top_command, argc, argv, &options).operands[0];
     bool screen = is_screen() && !options.json && options.count != 1;
     unsigned count = options.count || screen ? options.count : 1;
-    int result = take_sample(&before, &err);
+    int result = take_sample(vm, &before, &err);
 
     for (unsigned i = 0; !result && (!count || i < count) && !fflush(stdout); i++) {
         sleep_ms(screen && !i ? FIRST_INTERVAL_MS : options.interval_ms);
-        result = take_sample(&now, &err);
+        result = take_sample(vm, &now, &err);
         if (result)
             break;
 
@@ -184,9 +191,10 @@ static int top(int argc, char **argv)
 
 const struct command top_command = {
     .name = "top",
-    .usage = "[OPTIONS]",
+    .usage = "[VM] [OPTIONS]",
     .summary = "Watch the memory and CPU use of your VMs",
     .details = "On a terminal it runs until Ctrl-C; elsewhere, and with --json, it prints once.",
     .flags = top_flags,
+    .max_operands = 1,
     .run = top,
 };

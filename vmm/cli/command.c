@@ -38,6 +38,12 @@ void usage_error(const struct command *command, const char *format, ...)
     exit(EXIT_USAGE);
 }
 
+void print_version(void)
+{
+    printf("vmm %s\n", vmm_version());
+    exit(fflush(stdout) ? EXIT_FAILURE : EXIT_SUCCESS);
+}
+
 void check_address(const struct command *command, const char *address, const char *key_file,
                    bool insecure)
 {
@@ -83,24 +89,33 @@ static _Noreturn void print_help(const struct command *command)
     exit(EXIT_SUCCESS);
 }
 
-/* Finds a flag by its letter or, if that is 0, by its name. */
-static const struct flag *find_flag(const struct command *command, const char *name, char letter)
+/* Finds a flag by its letter or, if that is 0, by the name that was typed. */
+static const struct flag *search_flags(const struct command *command, char letter,
+                                       struct suggestion *suggestion)
 {
     const struct flag *tables[] = {command->flags, command->host_flags, command->resource_flags};
-    struct suggestion suggestion = {.typed = name};
 
     for (size_t i = 0; i < COUNT(tables); i++) {
         for (const struct flag *flag = tables[i]; flag && flag->name; flag++) {
-            if (letter ? flag->letter == letter : !strcmp(flag->name, name))
+            if (letter ? flag->letter == letter : !strcmp(flag->name, suggestion->typed))
                 return flag;
             if (flag->help)
-                suggestion_offer(&suggestion, flag->name);
+                suggestion_offer(suggestion, flag->name);
         }
     }
-    for (const struct flag *flag = run_command.flags; flag->name; flag++) {
-        if (command == &firecracker_command && !strcmp(flag->name, name))
-            usage_error(&run_command, "--%s needs its command first: vmm run --%s", name, name);
-    }
+    return NULL;
+}
+
+static const struct flag *find_flag(const struct command *command, const char *name, char letter)
+{
+    struct suggestion suggestion = {.typed = name};
+    const struct flag *flag = search_flags(command, letter, &suggestion);
+
+    if (flag)
+        return flag;
+    if (command == &firecracker_command &&
+        search_flags(&run_command, letter, &(struct suggestion){.typed = name}))
+        usage_error(&run_command, "--%s needs its command first: vmm run --%s", name, name);
     suggestion_offer(&suggestion, "help");
     usage_error(command, "unknown option %s%s%s", letter ? "-" : "--", name,
                 suggestion_text(&suggestion, "--"));
@@ -156,12 +171,17 @@ struct arguments parse_arguments(const struct command *command, int argc, char *
         const char *word = argv[i];
 
         if (only_operands || word[0] != '-' || !word[1]) {
+            if (command == &firecracker_command)
+                usage_error(NULL, "unexpected argument '%s'; a command comes before its options",
+                            word);
             if (arguments.count == command->max_operands)
                 usage_error(command, "unexpected argument '%s'%s", word,
                             command->guest_command ? "; put -- before a command" : "");
             arguments.operands[arguments.count++] = word;
         } else if (!strcmp(word, "--help") || !strcmp(word, "-h")) {
             print_help(command);
+        } else if (!strcmp(word, "--version")) {
+            print_version();
         } else if (word[1] != '-') {
             i += parse_letters(command, word + 1, argv[i + 1], options);
         } else if (word[2]) {

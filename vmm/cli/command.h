@@ -79,6 +79,9 @@ _Noreturn void usage_error(const struct command *command, const char *format, ..
 void check_address(const struct command *command, const char *address, const char *key_file,
                    bool insecure);
 
+/* Exits afterwards. */
+_Noreturn void print_version(void);
+
 /* Prints the error as one line on stderr, and returns EXIT_FAILURE. */
 int report_error(const struct vmm_error *err);
 

@@ -29,8 +29,17 @@ static void print_overview(FILE *out)
 
 static const struct command *find_command(const char *name)
 {
+    /* What other tools call them. */
+    static const char *const synonyms[][2] = {
+        {"ls|ps", "list"},    {"start|boot|create", "run"}, {"kill|shutdown|rm", "stop"},
+        {"save", "snapshot"}, {"load", "restore"},          {"status|info", "stats"},
+    };
     struct suggestion suggestion = {.typed = name};
 
+    for (size_t i = 0; i < COUNT(synonyms); i++) {
+        if (choice_index(synonyms[i][0], name) >= 0)
+            suggestion.best = synonyms[i][1];
+    }
     for (size_t i = 0; i < COUNT(commands); i++) {
         if (!strcmp(commands[i]->name, name))
             return commands[i];
@@ -46,15 +55,14 @@ static int dispatch(int argc, char **argv)
         return EXIT_USAGE;
     }
     if (choice_index("--version|-V|version", argv[1]) >= 0) {
-        printf("vmm %s\n", vmm_version());
-        return EXIT_SUCCESS;
+        print_version();
     }
     if (choice_index("--help|-h|help", argv[1]) >= 0) {
         char *help[] = {"--help", NULL};
 
         if (argc > 2 && !strcmp(argv[2], "firecracker"))
             return firecracker_command.run(1, help);
-        if (argc > 2)
+        if (argc > 2 && strcmp(argv[2], "help") != 0)
             return find_command(argv[2])->run(1, help);
         print_overview(stdout);
         return EXIT_SUCCESS;

@@ -49,7 +49,7 @@ _vmm() {
         return
     elif [[ $current == -* ]]; then
         _vmm_offer "$current" < <(sed -En 's/^  (-., )?(--[a-z-]+).*/\2/p' <<<"$help" && echo --help)
-    elif [[ $COMP_CWORD == 2 && $help == "Usage: vmm $command VM"* ]]; then
+    elif [[ $COMP_CWORD == 2 && $help =~ ^"Usage: vmm $command "\[?VM ]]; then
         _vmm_offer "${current//\\/}" < <(_vmm_names "$vmm")
     fi
 }

@@ -280,6 +280,7 @@ struct vmm_stats {
     unsigned cpus;
     enum vmm_backend backend;
     bool aging; /* whether working_set_bytes is known */
+    bool smt;
     uint64_t memory_bytes;
     uint64_t resident_bytes;
     uint64_t absent_bytes; /* still with a migration source, a snapshot or a page source */

@@ -28,6 +28,7 @@ int vmm_get_stats(struct vmm *vm, struct vmm_stats *theirs, struct vmm_error *er
 
         pager_get_stats(memory->pager, &paging, NULL);
         stats.cpus = machine->shape.cpus;
+        stats.smt = machine->shape.smt;
         stats.memory_bytes = memory->size_bytes;
         stats.resident_bytes = pager_resident_bytes(memory->pager);
         stats.absent_bytes = paging.absent_pages * memory->layout.page_bytes;
