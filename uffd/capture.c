@@ -239,7 +239,7 @@ static int protect_owed(struct pager *pager, bool protect)
 
     while (!ret && (unit = bitmap_find(owed, unit, units, true)) < units) {
         struct span run = group_of(pager, unit, pager->block_units);
-        uint64_t limit = group_of(pager, unit, pager->stripe_units).end;
+        uint64_t limit = within_stripe(pager, (struct span){unit, units}).end;
 
         while (run.end < limit && capture_owes(pager, group_of(pager, run.end, pager->block_units)))
             run.end = group_of(pager, run.end, pager->block_units).end;

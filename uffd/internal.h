@@ -71,6 +71,7 @@ struct pager {
 
     struct queue *queues;
     uint64_t stripe_units;
+    uint64_t stripe_skew_units; /* added to a unit before it is divided into stripes */
     unsigned modes; /* as registered; changed with every gate closed */
     struct pager_features features;
     uint8_t *doorbells, *stages, *benches;
@@ -139,14 +140,15 @@ static inline struct span within_block(const struct pager *pager, struct span sp
 
 static inline struct queue *queue_of(const struct pager *pager, uint64_t unit)
 {
-    return &pager->queues[unit / pager->stripe_units % pager->config.queues];
+    return &pager->queues[(unit + pager->stripe_skew_units) / pager->stripe_units % pager->config.queues];
 }
 
 /* The same for one stripe, which is as far as a call to a userfaultfd reaches. */
 static inline struct span within_stripe(const struct pager *pager, struct span span)
 {
-    return (struct span){span.first,
-                         min_u64(span.end, group_of(pager, span.first, pager->stripe_units).end)};
+    uint64_t before = (span.first + pager->stripe_skew_units) % pager->stripe_units;
+
+    return (struct span){span.first, min_u64(span.end, span.first + pager->stripe_units - before)};
 }
 
 static inline struct block *block_of(const struct pager *pager, uint64_t unit)

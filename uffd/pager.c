@@ -12,6 +12,19 @@
 #define STRIPES_PER_QUEUE 32
 #define MAX_STRIPES       2048
 
+static void plan_stripes(struct pager *pager)
+{
+    const struct pager_config *config = &pager->config;
+    uint64_t stripes =
+        config->queues == 1 ? 1 : min_u64((uint64_t)config->queues * STRIPES_PER_QUEUE, MAX_STRIPES);
+    uint64_t bytes =
+        config->stripe_bytes ? config->stripe_bytes : div_round_up(config->size_bytes, stripes);
+    uint64_t origin = config->stripe_origin_bytes / block_bytes(pager) * pager->block_units;
+
+    pager->stripe_units = div_round_up(bytes, block_bytes(pager)) * pager->block_units;
+    pager->stripe_skew_units = align_up(origin, pager->stripe_units * config->queues) - origin;
+}
+
 static int plan_layout(struct pager *pager, struct vmm_error *err)
 {
     struct pager_config *config = &pager->config;
@@ -38,10 +51,7 @@ static int plan_layout(struct pager *pager, struct vmm_error *err)
         return error_set(err, EINVAL, "guest memory must be a positive multiple of %zu KiB",
                          pager->unit_bytes / 1024);
 
-    uint64_t stripes =
-        config->queues == 1 ? 1 : min_u64(config->queues * STRIPES_PER_QUEUE, MAX_STRIPES);
-    pager->stripe_units =
-        align_up(div_round_up(layout->pages / layout->unit_pages, stripes), pager->block_units);
+    plan_stripes(pager);
     return 0;
 }
 

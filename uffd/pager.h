@@ -29,6 +29,8 @@ struct pager_config {
     unsigned readers; /* handler threads for each queue; 0 means 1 */
     bool exits;       /* poison absent pages, so that vCPUs call pager_resolve() themselves */
     bool no_prefetch;
+    /* If not 0, the stripes' size, and where queue 0's first begins. Multiples of a huge page. */
+    uint64_t stripe_bytes, stripe_origin_bytes;
     bool watch;               /* pager_watch_start() may be called */
     int device_fd;            /* an open /dev/userfaultfd, which stays the caller's, or -1 */
     int pagemap_fd;           /* the same for /proc/self/pagemap, or 0 */

@@ -69,6 +69,11 @@ def test_many_pinned_vcpus(vmm):
     assert result["pages"] == 64 * 16
 
 
+def test_pinned_queues_follow_the_vcpus_ranges(vmm):
+    result = stress(vmm, f"-v 3 -c {CPU}")
+    assert result["pages"] == result["installed_pages"] == 3 * PAGES
+
+
 def test_a_sweep_gives_a_table_json_and_a_plot(vmm, tmp_path):
     plot = tmp_path / "a <plot>.svg"
     flags = ("stress", "--sweep", "-v", 3, "-b", "256K", "-u", "MISSING")

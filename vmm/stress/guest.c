@@ -197,6 +197,12 @@ int stress_guest_boot(struct stress_guest *guest, bool fill, struct vmm_error *e
         .cpus = options->vcpus,
         .memory_bytes = guest->start_offset + align_up(span_bytes, huge_bytes),
     };
+    /* A handler can share a vCPU's core only if its queue covers just that vCPU's range. */
+    if (options->pin_count && !options->overlap && options->queues == options->vcpus &&
+        options->vcpus > 1 && options->bytes_per_vcpu % huge_bytes == 0) {
+        guest->machine->paging.stripe_bytes = options->bytes_per_vcpu;
+        guest->machine->paging.stripe_origin_bytes = guest->start_offset;
+    }
     arch_memory_layout(boot.memory_bytes, regions);
     (void)snprintf(workload, sizeof(workload),
                    "memory,fill=%d,wait=1,touch=line,base=%" PRIu64 ",size=%" PRIu64
