@@ -7,6 +7,9 @@
 /* What a write during a capture saves and unprotects, unless that would split a huge page. */
 #define UNPROTECT_UNITS 32
 
+#define READ_AHEAD_BLOCKS 3
+#define READ_AHEAD_NS     (700 * NS_PER_US)
+
 int fault_fetch(struct lane *lane, struct span span, enum place place, const uint64_t *wanted_unit,
                 uint8_t *data, uint64_t *zero, struct vmm_error *err)
 {
@@ -72,32 +75,70 @@ static void count_fault(struct lane *lane, enum place place)
         count_up(&lane->refaults, 1);
 }
 
-/* Brings in the claimed first unit of `wanted`, and more. `*zeros` says that it was not written. */
-static int bring(struct lane *lane, struct span wanted, enum place place, bool *zeros,
-                 struct vmm_error *err)
+/* What became of a fault. */
+struct outcome {
+    bool zeros; /* the unit is here as a hole, so nothing has woken its waiter */
+    bool scan;  /* the guest is likely to go on into the next block */
+};
+
+/* Fetches and installs a claimed span, and ends the claim. */
+static int deliver(struct lane *lane, struct span span, uint64_t unit, enum place place,
+                   bool *zeros, struct vmm_error *err)
 {
     struct pager *pager = lane->pager;
-    uint64_t zero[BLOCK_MAP_WORDS], start_ns = monotonic_ns();
-    struct span window =
-        pager->stopped ? within_block(pager, wanted) : prefetch_window(pager, wanted.first, place);
-    struct delivery delivery = {.from = place, .zero = zero, .demand = true};
+    uint64_t zero[BLOCK_MAP_WORDS];
+    struct delivery delivery = {.span = span, .from = place, .zero = zero, .demand = true};
     int ret;
 
-    count_fault(lane, place);
-    window.end = max_u64(window.end, within_block(pager, wanted).end);
-    delivery.span = widen(pager, wanted.first, window, place);
-    delivery.data = install_can_move(pager, delivery.span) ? lane->huge : lane->small;
-    ret = fault_fetch(lane, delivery.span, place, &wanted.first, delivery.data, zero, err);
+    delivery.data = install_can_move(pager, span) ? lane->huge : lane->small;
+    ret = fault_fetch(lane, span, place, &unit, delivery.data, zero, err);
     if (ret) {
-        publish(pager, delivery.span, place, place, 0);
+        publish(pager, span, place, place, 0);
         return ret;
     }
     if (place == PLACE_ABSENT && pager->source->prefilled)
         delivery.data = NULL;
-    *zeros = bitmap_test(zero, pages_in(pager, wanted.first - delivery.span.first));
-    ret = install_claimed(pager, &delivery, err);
+    *zeros = bitmap_test(zero, pages_in(pager, unit - span.first));
+    return install_claimed(pager, &delivery, err);
+}
+
+/* Brings in the claimed first unit of `wanted`, and more. */
+static int bring(struct lane *lane, struct span wanted, enum place place, struct outcome *outcome,
+                 struct vmm_error *err)
+{
+    struct pager *pager = lane->pager;
+    uint64_t unit = wanted.first, start_ns = monotonic_ns();
+    struct span window = within_block(pager, wanted);
+    int ret;
+
+    count_fault(lane, place);
+    if (!pager->stopped) {
+        struct span guess = prefetch_window(pager, unit, place);
+
+        window = (struct span){guess.first, max_u64(guess.end, window.end)};
+        outcome->scan = place == PLACE_ABSENT && prefetch_sees_scan(pager, unit);
+    }
+    ret = deliver(lane, widen(pager, unit, window, place), unit, place, &outcome->zeros, err);
     histogram_add(&lane->latency_ns, monotonic_ns() - start_ns);
     return ret;
+}
+
+/* Works ahead of a scan while the guest runs, for only as long as other faults can wait. */
+static void read_ahead(struct lane *lane, uint64_t unit)
+{
+    struct pager *pager = lane->pager;
+    uint64_t deadline_ns = monotonic_ns() + READ_AHEAD_NS;
+    bool zeros = false;
+
+    for (int i = 0; i < READ_AHEAD_BLOCKS && !zeros && monotonic_ns() < deadline_ns; i++) {
+        unit = group_of(pager, unit, pager->block_units).end;
+        if (unit == pager->table.units || !span_length(claim_one(pager, unit, PLACE_ABSENT)))
+            return;
+        struct span block = group_of(pager, unit, pager->block_units);
+        if (deliver(lane, widen(pager, unit, block, PLACE_ABSENT), unit, PLACE_ABSENT, &zeros,
+                    NULL))
+            return;
+    }
 }
 
 static void wake(struct pager *pager, uint64_t unit)
@@ -199,7 +240,7 @@ void fault_serve(struct lane *lane, uint64_t unit, uint64_t flags)
     for (;;) {
         enum place place = place_of(table_load(&pager->table, unit));
         struct span own = claim_one(pager, unit, place);
-        bool zeros = false;
+        struct outcome outcome = {0};
 
         if (!span_length(own)) {
             if (!table_defer_fault(&pager->table, unit))
@@ -211,10 +252,12 @@ void fault_serve(struct lane *lane, uint64_t unit, uint64_t flags)
         } else if (pager->stopped) {
             refuse(pager, unit);
             publish(pager, own, place, place, 0);
-        } else if (bring(lane, own, place, &zeros, NULL) || zeros) {
+        } else if (bring(lane, own, place, &outcome, NULL) || outcome.zeros) {
             /* Nothing has woken the waiter yet. */
             flags &= UFFD_PAGEFAULT_FLAG_WRITE;
             continue;
+        } else if (outcome.scan) {
+            read_ahead(lane, unit);
         }
         return;
     }
@@ -222,13 +265,13 @@ void fault_serve(struct lane *lane, uint64_t unit, uint64_t flags)
 
 int fault_for_monitor(struct pager *pager, struct span wanted)
 {
-    bool zeros;
+    struct outcome outcome = {0};
     int ret = 0;
 
     pthread_mutex_lock(&pager->shared_lane);
     enum place place = place_of(table_load(&pager->table, wanted.first));
     if (place != PLACE_HERE && span_length(claim_one(pager, wanted.first, place)))
-        ret = bring(shared_lane(pager), wanted, place, &zeros, NULL);
+        ret = bring(shared_lane(pager), wanted, place, &outcome, NULL);
     pthread_mutex_unlock(&pager->shared_lane);
     return ret;
 }
@@ -237,7 +280,7 @@ static int resolve_on_lane(struct lane *lane, uint64_t unit, struct vmm_error *e
 {
     struct pager *pager = lane->pager;
     enum place place;
-    bool zeros = false;
+    struct outcome outcome = {0};
     int ret = 0;
 
     while (!ret && (place = place_of(table_load(&pager->table, unit))) != PLACE_HERE) {
@@ -245,7 +288,7 @@ static int resolve_on_lane(struct lane *lane, uint64_t unit, struct vmm_error *e
         uint64_t start_ns;
 
         if (span_length(own)) {
-            ret = bring(lane, own, place, &zeros, err);
+            ret = bring(lane, own, place, &outcome, err);
             continue;
         }
         start_ns = monotonic_ns();
@@ -256,7 +299,7 @@ static int resolve_on_lane(struct lane *lane, uint64_t unit, struct vmm_error *e
         }
     }
     /* The hole would send the vCPU to a handler next. */
-    if (!ret && zeros && span_length(claim_one(pager, unit, PLACE_HERE)))
+    if (!ret && outcome.zeros && span_length(claim_one(pager, unit, PLACE_HERE)))
         serve_here(lane, unit, UFFD_PAGEFAULT_FLAG_WRITE);
     return ret;
 }

@@ -72,7 +72,7 @@ struct pager {
     struct queue *queues;
     uint64_t stripe_units;
     uint64_t stripe_skew_units; /* added to a unit before it is divided into stripes */
-    unsigned modes; /* as registered; changed with every gate closed */
+    unsigned modes;             /* as registered; changed with every gate closed */
     struct pager_features features;
     uint8_t *doorbells, *stages, *benches;
     atomic_bool rwp; /* the protection is read-write protection; set before the queues start */
@@ -140,7 +140,8 @@ static inline struct span within_block(const struct pager *pager, struct span sp
 
 static inline struct queue *queue_of(const struct pager *pager, uint64_t unit)
 {
-    return &pager->queues[(unit + pager->stripe_skew_units) / pager->stripe_units % pager->config.queues];
+    return &pager->queues[(unit + pager->stripe_skew_units) / pager->stripe_units %
+                          pager->config.queues];
 }
 
 /* The same for one stripe, which is as far as a call to a userfaultfd reaches. */
@@ -267,6 +268,9 @@ static inline struct lane *shared_lane(const struct pager *pager)
 
 /* What to bring in for a fault on `unit`, within its block. The caller has claimed `unit`. */
 struct span prefetch_window(struct pager *pager, uint64_t unit, enum place place);
+
+/* Whether a fault on a claimed, absent unit continues a scan of whole blocks. */
+bool prefetch_sees_scan(const struct pager *pager, uint64_t unit);
 
 /* ---- rwp.c ---- */
 

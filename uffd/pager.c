@@ -15,8 +15,9 @@
 static void plan_stripes(struct pager *pager)
 {
     const struct pager_config *config = &pager->config;
-    uint64_t stripes =
-        config->queues == 1 ? 1 : min_u64((uint64_t)config->queues * STRIPES_PER_QUEUE, MAX_STRIPES);
+    uint64_t stripes = config->queues == 1
+                           ? 1
+                           : min_u64((uint64_t)config->queues * STRIPES_PER_QUEUE, MAX_STRIPES);
     uint64_t bytes =
         config->stripe_bytes ? config->stripe_bytes : div_round_up(config->size_bytes, stripes);
     uint64_t origin = config->stripe_origin_bytes / block_bytes(pager) * pager->block_units;

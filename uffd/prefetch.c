@@ -4,6 +4,7 @@
 /* A run of pages that faults brought in is a scan once it is this long, and then grows so fast. */
 #define MIN_RUN_UNITS 2
 #define RUN_GROWTH    3
+#define SCAN_BLOCKS   2 /* a run this long is followed beyond the block that faulted */
 
 /* Pages that were evicted as idle, and holes, cost memory if the guess is wrong. */
 #define MAX_GUESS_UNITS 64
@@ -75,4 +76,12 @@ struct span prefetch_window(struct pager *pager, uint64_t unit, enum place place
         return (struct span){unit, unit + 1};
     return place == PLACE_ABSENT ? window_absent(pager, unit)
                                  : follow_run(pager, unit, MAX_GUESS_UNITS);
+}
+
+bool prefetch_sees_scan(const struct pager *pager, uint64_t unit)
+{
+    uint64_t units = SCAN_BLOCKS * pager->block_units;
+
+    return !pager->config.no_prefetch && !pager->source->block_pages &&
+           unit % pager->block_units == 0 && run_length(pager, unit, -1, units) == units;
 }
