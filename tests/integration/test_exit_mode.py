@@ -1,0 +1,78 @@
+"""Memory-fault exits outside `vmm stress`: each vCPU of a moved guest serves its own faults."""
+
+import hashlib
+import random
+
+import pytest
+
+from harness import build_dir, linux_args, migrate
+from harness.host import boots_linux
+
+EXITS = ("--faults", "exit")
+
+# Each round forks, sleeps on both vCPUs, and reads memory and, bypassing the cache, the disk.
+ROUNDS = """
+    dd if=/dev/urandom of=/data bs=64k count=16 2>/dev/null
+    while echo "memory $(md5sum </data)"; read -r line; do
+        taskset 1 sleep 0.01 && taskset 2 sleep 0.01
+        echo "disk $(dd if=/dev/vda bs=64k iflag=direct 2>/dev/null | md5sum)"
+        echo "trouble $(dmesg | grep -cE 'BUG|Oops|segfault|Call [Tt]race|detected stall')"
+    done
+"""
+
+
+def fault_exits(vm):
+    return sum(vcpu["memory_fault_exits"] for vcpu in vm.stats()["vcpus"])
+
+
+@pytest.mark.linux
+def test_linux_moves_and_is_restored_with_exits(vmm, tmp_path):
+    disk = tmp_path / "disk"
+    disk.write_bytes(random.Random(1).randbytes(1 << 20))
+    vm = vmm.run(*linux_args(ROUNDS, modules=["virtio_mmio", "virtio_blk"]), "--cpus", 2,
+                 "--memory", "192M", "--disk", disk)
+    memory = vm.expect(r"^memory (\w+) ")[1]
+
+    def check(vm):
+        vm.send("\n")
+        assert vm.expect(r"^disk (\w+) ")[1] == hashlib.md5(disk.read_bytes()).hexdigest()
+        assert vm.expect(r"^trouble (\d+)\n")[1] == "0"
+        assert vm.expect(r"^memory (\w+) ")[1] == memory
+        assert fault_exits(vm) > 0
+
+    # The limit leaves the guest's pages for it to ask for.
+    target = vmm.receive(*EXITS, "--disk", disk)
+    mover = vmm.spawn("migrate", vm.api_sock, target.address, "--mode", "postcopy",
+                      "--bandwidth", "20M")
+    check(target)
+    assert mover.wait() == 0 and vm.wait() == 0
+    check(target)
+
+    target.control("snapshot", tmp_path / "snapshot")
+    target.control("stop")
+    target.wait()
+    check(vmm.restore(tmp_path / "snapshot", *EXITS, "--disk", disk))
+
+
+@pytest.mark.arm64
+def test_the_builtin_guest_moves_with_exits_on_any_host(vmm):
+    vm = vmm.run("--cpus", 2, "--memory", "32M", "--builtin", "memory,pattern=random")
+    vm.expect("^ready ")
+    for _ in range(2):
+        vm, _ = migrate(vm, "--bandwidth", "64M", receive=EXITS)
+        vm.send("v")
+        assert vm.expect(r"^verify pages=\d+ bad=(\d+) ")[1] == "0"
+        assert fault_exits(vm) > 0
+
+
+def test_another_guest_is_refused_under_shadow_paging(vmm):
+    if boots_linux():
+        pytest.skip("needs a KVM without two-dimensional paging")
+    vm = vmm.run("--kernel", build_dir() / "guest/workload.elf", "--cmdline", "memory",
+                 "--memory", "32M")
+    vm.expect("^ready ")
+    done = vm.control("migrate", vmm.receive(*EXITS).address, "--mode", "postcopy", check=False)
+    assert done.returncode == 1
+    assert "shadow paging" in done.stderr and "per-vcpu" in done.stderr
+    vm.send("v")
+    assert vm.expect(r"^verify pages=\d+ bad=(\d+) ")[1] == "0"
