@@ -50,11 +50,13 @@ def ours(vmm: Vmm, flags: str) -> Mapping[str, float]:
     result = vmm.json("stress", *COMMON.split(), *flags.split(), timeout=None)
     return {RATE: result[RATE],
             "handovers": result["handovers"] / result["faults"],
+            "service": result["fault_p50_us"],
+            "stall": result["stall_p50_us"],
             "switches": result["context_switches_per_fault"],
             "installed": result["installed_pages"] / result["pages"]}
 
 
-def report(results: Mapping[str, Mapping[str, float]], crowd_size: str) -> None:
+def report(results: Mapping[str, Mapping[str, float]], size: str, crowd_size: str) -> None:
     rate = {name: figures[RATE] for name, figures in results.items()}
 
     table = Table("Demand paging (the two tools' guests differ)", peer=PEER)
@@ -67,7 +69,8 @@ def report(results: Mapping[str, Mapping[str, float]], crowd_size: str) -> None:
     table.add("Prefetch auto, random order", "pages/s", rate["random"], rate["peer 1"], at_least=5)
     table.print()
 
-    table = Table("Arrangements and scaling on our own guest, prefetch off", "first", "second")
+    table = Table(f"Arrangements and scaling on our own guest, prefetch off ({size} for each vCPU "
+                  "when pinned or on one userfaultfd)", "first", "second")
     single = max(rate["single 2"], rate["readers 2"])
     table.add("-v 2: queues against one userfaultfd (best of 1 and 2 readers)", "pages/s",
               rate["queues 2"], single, at_least=1)
@@ -83,6 +86,8 @@ def report(results: Mapping[str, Mapping[str, float]], crowd_size: str) -> None:
               at_most=0)
     table.add("Exits against queues: context switches", "a fault", results["exits 2"]["switches"],
               results["queues 2"]["switches"])
+    table.add("Exits: a fault's time in the pager against its whole", "us",
+              results["exits 1"]["service"], results["exits 1"]["stall"])
     table.add("1 page in 512 touched, prefetch auto: installed", "a touch",
               results["sparse"]["installed"], at_most=4)
     table.print()
@@ -92,10 +97,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--full", action="store_true",
-                        help="give the 64 vCPUs 128 MiB each too, which needs 8 GiB and minutes")
+                        help="use 128 MiB in every row, which needs 8 GiB and many minutes")
     args = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))
-    crowd_size = "128M" if args.full else "4M"
+    size, crowd_size = ("128M", "128M") if args.full else ("32M", "2M")
 
     with Vmm() as vmm:
         contenders: dict[str, Callable[[], Mapping[str, float]]] = {}
@@ -104,17 +109,19 @@ def main() -> None:
             contenders[f"queues {n}"] = partial(ours, vmm, f"-v {n}")
             contenders[f"exits {n}"] = partial(ours, vmm, f"-v {n} --faults exit")
         for name, flags in {
-            "single 2": "-v 2 -a",
-            "readers 2": "-v 2 -a -r 2",
-            "pinned 1": f"-v 1 -c {cores[0]}",
-            "pinned 2": f"-v 2 -c {cores[0]},{cores[-1]}",
+            "single 2": f"-v 2 -a -b {size}",
+            "readers 2": f"-v 2 -a -r 2 -b {size}",
+            "pinned 1": f"-v 1 -c {cores[0]} -b {size}",
+            "pinned 2": f"-v 2 -c {cores[0]},{cores[-1]} -b {size}",
             "crowd": f"-v 64 -b {crowd_size}",
             "sequential": "--prefetch auto",
             "random": "--prefetch auto --pattern random",
             "sparse": f"--prefetch auto --stride {512 * os.sysconf('SC_PAGESIZE')}",
         }.items():
             contenders[name] = partial(ours, vmm, flags)
-        report(medians(contenders, args.rounds), crowd_size)
+        # Warms the host's memory up, in a fraction of the time of a round.
+        ours(vmm, "-v 2 --prefetch auto")
+        report(medians(contenders, args.rounds, warmup=0), size, crowd_size)
 
 
 if __name__ == "__main__":
