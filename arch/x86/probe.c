@@ -8,20 +8,17 @@
 #include "arch/x86/x86.h"
 
 #define PROBE_CODE_GPA  BOOT_TABLES_END_GPA
-#define PROBE_DATA_GPA  (PROBE_CODE_GPA + 0x800)
 #define PROBE_RAM_BYTES (PROBE_CODE_GPA + 0x1000)
 
-/* Linux needs these in ring 0, and KVM's instruction emulator lacks them. */
+/* Linux needs the FPU in ring 0, and KVM's instruction emulator has none. */
 static const uint8_t probe_code[] = {
-    0xf0, 0x48, 0x0f, 0xc7, 0x0f, /* lock cmpxchg16b (%rdi) */
-    0xd9, 0xe8,                   /* fld1 */
-    0xe6, 0x80,                   /* out %al, $0x80 */
+    0xd9, 0xe8, /* fld1 */
+    0xe6, 0x80, /* out %al, $0x80 */
 };
 
 static int run_probe(int kvm_fd, int vcpu_fd, uint8_t *ram, struct vmm_error *err)
 {
-    struct kvm_regs regs = {
-        .rip = PROBE_CODE_GPA, .rdi = PROBE_DATA_GPA, .rflags = X86_EFLAGS_FIXED};
+    struct kvm_regs regs = {.rip = PROBE_CODE_GPA, .rflags = X86_EFLAGS_FIXED};
     struct kvm_run *run = mmap(NULL, sizeof(*run), PROT_READ, MAP_SHARED, vcpu_fd, 0);
     struct cpuid_table cpuid;
     int ret;

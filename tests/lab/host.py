@@ -38,8 +38,9 @@ class _Board:
 
 
 _BOARDS = {
-    # Five-level paging and byte-wise string instructions are slow to emulate.
-    "amd64": _Board("qemu-system-x86_64 -M q35,sata=off,smbus=off -cpu max,-la57,-erms,-fsrm",
+    # Five-level paging and byte-wise string instructions are slow to emulate. QEMU 7.2's
+    # CMPXCHG16B can leak an earlier operand into EFLAGS, which crashes kernels at random.
+    "amd64": _Board("qemu-system-x86_64 -M q35,sata=off,smbus=off -cpu max,-la57,-erms,-fsrm,-cx16",
                     "x86_64-linux-gnu-gcc", "console=ttyS0 no_timer_check tsc=reliable",
                     modules=("kvm_amd",), programs=("idle_vms",)),
     "arm64": _Board("qemu-system-aarch64 -M virt,virtualization=on,gic-version=3 -cpu neoverse-n1",
