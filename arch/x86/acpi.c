@@ -35,7 +35,7 @@
 static void pad_to(struct codec *out, size_t position)
 {
     while (!out->failure && out->position < position)
-        put_number(out, 0, 1);
+        put_little(out, 0, 1);
 }
 
 static size_t begin_table(struct codec *out, const char *signature, uint8_t revision)
@@ -44,13 +44,13 @@ static size_t begin_table(struct codec *out, const char *signature, uint8_t revi
 
     pad_to(out, start);
     put_text(out, signature);
-    put_number(out, 0, 4); /* length */
-    put_number(out, revision, 1);
-    put_number(out, 0, 1); /* checksum */
+    put_little(out, 0, 4); /* length */
+    put_little(out, revision, 1);
+    put_little(out, 0, 1); /* checksum */
     put_text(out, OEM_ID "MICROVM ");
-    put_number(out, 1, 4);
+    put_little(out, 1, 4);
     put_text(out, "LVMM");
-    put_number(out, 1, 4);
+    put_little(out, 1, 4);
     return start;
 }
 
@@ -127,10 +127,10 @@ static uint64_t put_dsdt(struct codec *out, const struct vm *vm)
 
 static void put_port_address(struct codec *out, uint16_t port)
 {
-    put_number(out, SPACE_PORTS, 1);
-    put_number(out, 8, 2); /* bits, from bit 0 */
-    put_number(out, 1, 1); /* accessed as a byte */
-    put_number(out, port, 8);
+    put_little(out, SPACE_PORTS, 1);
+    put_little(out, 8, 2); /* bits, from bit 0 */
+    put_little(out, 1, 1); /* accessed as a byte */
+    put_little(out, port, 8);
 }
 
 static uint64_t put_fadt(struct codec *out, uint64_t dsdt_gpa)
@@ -138,13 +138,13 @@ static uint64_t put_fadt(struct codec *out, uint64_t dsdt_gpa)
     size_t start = begin_table(out, "FACP", 6);
 
     pad_to(out, start + FADT_BOOT_FLAGS);
-    put_number(out, BOOT_HAS_I8042 | BOOT_NO_VGA | BOOT_NO_CMOS_RTC, 2);
+    put_little(out, BOOT_HAS_I8042 | BOOT_NO_VGA | BOOT_NO_CMOS_RTC, 2);
     pad_to(out, start + FADT_FLAGS);
-    put_number(out, FLAG_NO_FIXED_BUTTONS | FLAG_RESET_REGISTER | FLAG_HARDWARE_REDUCED, 4);
+    put_little(out, FLAG_NO_FIXED_BUTTONS | FLAG_RESET_REGISTER | FLAG_HARDWARE_REDUCED, 4);
     put_port_address(out, I8042_COMMAND_PORT);
-    put_number(out, I8042_RESET, 1);
+    put_little(out, I8042_RESET, 1);
     pad_to(out, start + FADT_X_DSDT);
-    put_number(out, dsdt_gpa, 8);
+    put_little(out, dsdt_gpa, 8);
     pad_to(out, start + FADT_SLEEP_CONTROL);
     put_port_address(out, SLEEP_PORT);
     put_port_address(out, SLEEP_PORT); /* status */
@@ -156,20 +156,20 @@ static uint64_t put_madt(struct codec *out, unsigned cpus)
 {
     size_t start = begin_table(out, "APIC", 5);
 
-    put_number(out, LAPIC_GPA, 4);
-    put_number(out, 0, 4); /* flags */
+    put_little(out, LAPIC_GPA, 4);
+    put_little(out, 0, 4); /* flags */
     for (unsigned cpu = 0; cpu < cpus; cpu++) {
-        put_number(out, MADT_LOCAL_APIC, 1);
-        put_number(out, 8, 1);   /* length */
-        put_number(out, cpu, 1); /* ACPI's ID */
-        put_number(out, cpu, 1); /* the APIC's */
-        put_number(out, MADT_ENABLED, 4);
+        put_little(out, MADT_LOCAL_APIC, 1);
+        put_little(out, 8, 1);   /* length */
+        put_little(out, cpu, 1); /* ACPI's ID */
+        put_little(out, cpu, 1); /* the APIC's */
+        put_little(out, MADT_ENABLED, 4);
     }
-    put_number(out, MADT_IO_APIC, 1);
-    put_number(out, 12, 1); /* length */
-    put_number(out, 0, 2);  /* ID */
-    put_number(out, IOAPIC_GPA, 4);
-    put_number(out, 0, 4); /* first interrupt */
+    put_little(out, MADT_IO_APIC, 1);
+    put_little(out, 12, 1); /* length */
+    put_little(out, 0, 2);  /* ID */
+    put_little(out, IOAPIC_GPA, 4);
+    put_little(out, 0, 4); /* first interrupt */
     return end_table(out, start);
 }
 
@@ -178,14 +178,14 @@ static void write_rsdp(uint8_t *bytes, uint64_t xsdt_gpa)
     struct codec out = codec_writer(bytes, RSDP_BYTES);
 
     put_text(&out, "RSD PTR ");
-    put_number(&out, 0, 1); /* checksum */
+    put_little(&out, 0, 1); /* checksum */
     put_text(&out, OEM_ID);
-    put_number(&out, 2, 1); /* revision */
-    put_number(&out, 0, 4); /* no RSDT */
-    put_number(&out, RSDP_BYTES, 4);
-    put_number(&out, xsdt_gpa, 8);
+    put_little(&out, 2, 1); /* revision */
+    put_little(&out, 0, 4); /* no RSDT */
+    put_little(&out, RSDP_BYTES, 4);
+    put_little(&out, xsdt_gpa, 8);
     bytes[8] = table_checksum(bytes, RSDP_V1_BYTES);
-    put_number(&out, table_checksum(bytes, RSDP_BYTES), 1);
+    put_little(&out, table_checksum(bytes, RSDP_BYTES), 1);
 }
 
 int acpi_write(const struct vm *vm, uint8_t *low, struct vmm_error *err)
@@ -198,8 +198,8 @@ int acpi_write(const struct vm *vm, uint8_t *low, struct vmm_error *err)
     fadt_gpa = put_fadt(&out, put_dsdt(&out, vm));
     madt_gpa = put_madt(&out, vm->config.cpus);
     xsdt = begin_table(&out, "XSDT", 1);
-    put_number(&out, fadt_gpa, 8);
-    put_number(&out, madt_gpa, 8);
+    put_little(&out, fadt_gpa, 8);
+    put_little(&out, madt_gpa, 8);
     write_rsdp(out.data, end_table(&out, xsdt));
     return codec_finish(&out, "the ACPI description", err);
 }

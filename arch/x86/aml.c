@@ -30,7 +30,7 @@
 #define LENGTH_FORM      0x40
 #define MAX_LENGTH_BYTES 0xfff
 
-void put_number(struct codec *out, uint64_t value, size_t size)
+void put_little(struct codec *out, uint64_t value, size_t size)
 {
     codec_bytes(out, &value, size);
 }
@@ -42,7 +42,7 @@ void put_text(struct codec *out, const char *text)
 
 static size_t begin(struct codec *out, uint8_t operation)
 {
-    put_number(out, operation, 1 + LENGTH_BYTES);
+    put_little(out, operation, 1 + LENGTH_BYTES);
     return out->position - LENGTH_BYTES;
 }
 
@@ -68,7 +68,7 @@ size_t aml_device(struct codec *out, const char *name, const char *hardware_id)
 {
     size_t begun;
 
-    put_number(out, OP_PREFIX, 1);
+    put_little(out, OP_PREFIX, 1);
     begun = begin(out, OP_DEVICE);
     put_text(out, name);
     aml_name_string(out, "_HID", hardware_id);
@@ -80,28 +80,28 @@ size_t aml_method(struct codec *out, const char *name, uint8_t argument_count)
     size_t begun = begin(out, OP_METHOD);
 
     put_text(out, name);
-    put_number(out, argument_count, 1);
+    put_little(out, argument_count, 1);
     return begun;
 }
 
 static void put_name(struct codec *out, const char *name)
 {
-    put_number(out, OP_NAME, 1);
+    put_little(out, OP_NAME, 1);
     put_text(out, name);
 }
 
 static void put_dword(struct codec *out, uint32_t value)
 {
-    put_number(out, OP_DWORD, 1);
-    put_number(out, value, 4);
+    put_little(out, OP_DWORD, 1);
+    put_little(out, value, 4);
 }
 
 void aml_name_string(struct codec *out, const char *name, const char *value)
 {
     put_name(out, name);
-    put_number(out, OP_STRING, 1);
+    put_little(out, OP_STRING, 1);
     put_text(out, value);
-    put_number(out, 0, 1);
+    put_little(out, 0, 1);
 }
 
 void aml_name_number(struct codec *out, const char *name, uint32_t value)
@@ -116,7 +116,7 @@ void aml_name_pair(struct codec *out, const char *name, uint32_t first, uint32_t
 
     put_name(out, name);
     begun = begin(out, OP_PACKAGE);
-    put_number(out, 2, 1);
+    put_little(out, 2, 1);
     put_dword(out, first);
     put_dword(out, second);
     aml_end(out, begun);
@@ -124,37 +124,37 @@ void aml_name_pair(struct codec *out, const char *name, uint32_t first, uint32_t
 
 void aml_notify(struct codec *out, const char *name, uint8_t event)
 {
-    put_number(out, OP_NOTIFY, 1);
+    put_little(out, OP_NOTIFY, 1);
     put_text(out, name);
-    put_number(out, OP_BYTE, 1);
-    put_number(out, event, 1);
+    put_little(out, OP_BYTE, 1);
+    put_little(out, event, 1);
 }
 
 static void put_descriptors(struct codec *out, const struct aml_resources *resources)
 {
     for (size_t i = 0; i < ARRAY_SIZE(resources->ports) && resources->ports[i].count; i++) {
-        put_number(out, RESOURCE_PORTS, 1);
-        put_number(out, DECODES_16_BITS, 1);
-        put_number(out, resources->ports[i].first, 2); /* the lowest base... */
-        put_number(out, resources->ports[i].first, 2); /* ...and the highest */
-        put_number(out, 1, 1);                         /* alignment */
-        put_number(out, resources->ports[i].count, 1);
+        put_little(out, RESOURCE_PORTS, 1);
+        put_little(out, DECODES_16_BITS, 1);
+        put_little(out, resources->ports[i].first, 2); /* the lowest base... */
+        put_little(out, resources->ports[i].first, 2); /* ...and the highest */
+        put_little(out, 1, 1);                         /* alignment */
+        put_little(out, resources->ports[i].count, 1);
     }
     if (resources->mmio_bytes) {
-        put_number(out, RESOURCE_MEMORY, 1);
-        put_number(out, 9, 2); /* bytes that follow */
-        put_number(out, READ_WRITE, 1);
-        put_number(out, resources->mmio_gpa, 4);
-        put_number(out, resources->mmio_bytes, 4);
+        put_little(out, RESOURCE_MEMORY, 1);
+        put_little(out, 9, 2); /* bytes that follow */
+        put_little(out, READ_WRITE, 1);
+        put_little(out, resources->mmio_gpa, 4);
+        put_little(out, resources->mmio_bytes, 4);
     }
     if (resources->irq) {
-        put_number(out, RESOURCE_INTERRUPT, 1);
-        put_number(out, 6, 2); /* bytes that follow */
-        put_number(out, CONSUMED_ON_EDGE, 1);
-        put_number(out, 1, 1); /* lines */
-        put_number(out, resources->irq, 4);
+        put_little(out, RESOURCE_INTERRUPT, 1);
+        put_little(out, 6, 2); /* bytes that follow */
+        put_little(out, CONSUMED_ON_EDGE, 1);
+        put_little(out, 1, 1); /* lines */
+        put_little(out, resources->irq, 4);
     }
-    put_number(out, RESOURCE_END, 2);
+    put_little(out, RESOURCE_END, 2);
 }
 
 void aml_resources(struct codec *out, const struct aml_resources *resources)

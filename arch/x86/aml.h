@@ -4,7 +4,7 @@
 #include "vmm/base/codec.h"
 
 /* A little-endian number of `size` bytes. */
-void put_number(struct codec *out, uint64_t value, size_t size);
+void put_little(struct codec *out, uint64_t value, size_t size);
 
 /* Without its NUL. */
 void put_text(struct codec *out, const char *text);

@@ -45,10 +45,10 @@ static unsigned put_entries(struct codec *out, unsigned cpus)
 
         codec_bytes(out, bytes, sizeof(bytes));
     }
-    put_number(out, ENTRY_BUS, 2);
+    put_little(out, ENTRY_BUS, 2);
     put_text(out, "ISA   ");
     codec_bytes(out, (uint8_t[]){ENTRY_IO_APIC, ioapic_id, IOAPIC_VERSION, ENABLED}, 4);
-    put_number(out, IOAPIC_GPA, 4);
+    put_little(out, IOAPIC_GPA, 4);
     for (uint8_t pin = 0; pin < IOAPIC_PINS; pin++)
         put_interrupt(out, ENTRY_IO_INTERRUPT, INTERRUPT_VECTORED, pin, ioapic_id, pin);
     put_interrupt(out, ENTRY_LOCAL_INTERRUPT, INTERRUPT_EXTERNAL, 0, 0, 0);
@@ -65,18 +65,18 @@ void mptable_write(const struct vm *vm, uint8_t *low)
 
     out = codec_writer(table, HEADER_BYTES);
     put_text(&out, "PCMP");
-    put_number(&out, length, 2);
-    put_number(&out, REVISION, 2); /* and the checksum */
+    put_little(&out, length, 2);
+    put_little(&out, REVISION, 2); /* and the checksum */
     put_text(&out, "LIBVMM  MICROVM     ");
-    put_number(&out, 0, 6); /* no OEM table */
-    put_number(&out, count, 2);
-    put_number(&out, LAPIC_GPA, 4);
+    put_little(&out, 0, 6); /* no OEM table */
+    put_little(&out, count, 2);
+    put_little(&out, LAPIC_GPA, 4);
     table[7] = table_checksum(table, length);
 
     out = codec_writer(pointer, POINTER_BYTES);
     put_text(&out, "_MP_");
-    put_number(&out, MP_TABLE_GPA + POINTER_BYTES, 4);
-    put_number(&out, POINTER_BYTES / 16, 1);
-    put_number(&out, REVISION, 1);
-    put_number(&out, table_checksum(pointer, POINTER_BYTES), 1);
+    put_little(&out, MP_TABLE_GPA + POINTER_BYTES, 4);
+    put_little(&out, POINTER_BYTES / 16, 1);
+    put_little(&out, REVISION, 1);
+    put_little(&out, table_checksum(pointer, POINTER_BYTES), 1);
 }

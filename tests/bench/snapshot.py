@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from harness import Process, Vmm, build_dir, wait_until
-from harness.bench import Table, alternate
+from harness.bench import Table, alternate, medians
 from harness.qemu import Qemu
 from harness.snapshots import MIB, ask, drop_from_cache, start_workload
 
@@ -96,16 +96,22 @@ def prefetch(vmm: Vmm, folder: Path, table: Table) -> None:
 
 
 def pause(vmm: Vmm, folder: Path, table: Table) -> None:
-    def downtime_ms(*args: str) -> float:
+    def measure(*args: str) -> dict[str, float]:
+        vm.send("s")
+        vm.expect("^stats")
         report = vm.json("snapshot", folder / "snap", *args, timeout=600)
+        vm.send("s")
+        stall_ns = int(vm.expect(r"^stats .*max_ns=(\d+)\n")[1])
         (folder / "snap").unlink()
-        return float(report["downtime_ms"])
+        return {"pause": report["downtime_ms"], "stall": stall_ns / 1e6}
 
     with start_workload(vmm, "pattern=random,hot=256M", memory="2G") as vm:
-        ms = middle({"live": downtime_ms, "paused": lambda: downtime_ms("--pause")}, 2)
+        ms = medians({"live": measure, "paused": lambda: measure("--pause")}, 2)
         ask(vm, "v")
-    table.add("Pause for a live snapshot of 2 GiB, against --pause", "ms", ms["live"], ms["paused"],
-              at_most=1 / 20)
+    table.add("Pause for a live snapshot of 2 GiB, against --pause", "ms", ms["live"]["pause"],
+              ms["paused"]["pause"], at_most=1 / 20)
+    table.add("The same, as the longest stall of a guest that writes at random", "ms",
+              ms["live"]["stall"], ms["paused"]["stall"])
 
 
 def clones(vmm: Vmm, folder: Path, table: Table) -> None:

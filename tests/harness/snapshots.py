@@ -1,5 +1,6 @@
 """Snapshots of the memory workload, and a reader of their files that follows docs/snapshots.md."""
 
+import itertools
 import os
 import struct
 from collections.abc import Iterator
@@ -63,22 +64,29 @@ class SnapshotFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metadata_offset, length = struct.unpack("<QQ", self._read(16, 16))
-        self.metadata = dict(sections(self._read(self.metadata_offset, length)))
+        self.metadata_offset, length = struct.unpack("<QQ", self.read(16, 16))
+        self.metadata = dict(sections(self.read(self.metadata_offset, length)))
         self.page_bytes, self.pages = struct.unpack("<IQ", self.metadata["SNAP"][-22:-10])
         self.table_offset = MEMORY_OFFSET + self.pages * self.page_bytes
-        self.table = struct.unpack(f"<{self.pages}Q", self._read(self.table_offset, 8 * self.pages))
+        self.table = struct.unpack(f"<{self.pages}Q", self.read(self.table_offset, 8 * self.pages))
 
-    def _read(self, offset: int, length: int) -> bytes:
+    def read(self, offset: int, length: int) -> bytes:
         with self.path.open("rb") as file:
             return os.pread(file.fileno(), length, offset)
 
-    def page(self, number: int) -> bytes:
-        return self._read(MEMORY_OFFSET + number * self.page_bytes, self.page_bytes)
+    def memory(self) -> bytes:
+        return self.read(MEMORY_OFFSET, self.pages * self.page_bytes)
 
 
 def differing_pages(full: Path, chain: list[Path]) -> list[int]:
     """The pages in which a full snapshot differs from a chain, which starts with its base."""
-    reference, layers = SnapshotFile(full), [SnapshotFile(path) for path in reversed(chain)]
-    return [page for page in range(reference.pages) if reference.page(page) != next(
-        (layer for layer in layers if layer.table[page]), layers[-1]).page(page)]
+    reference = SnapshotFile(full)
+    spans = [slice(page * reference.page_bytes, (page + 1) * reference.page_bytes)
+             for page in range(reference.pages)]
+    merged, wanted = bytearray(SnapshotFile(chain[0]).memory()), reference.memory()
+    for diff in map(SnapshotFile, chain[1:]):
+        for span in itertools.compress(spans, diff.table):
+            merged[span] = diff.read(MEMORY_OFFSET + span.start, diff.page_bytes)
+    if merged == wanted:
+        return []
+    return [page for page, span in enumerate(spans) if merged[span] != wanted[span]]

@@ -4,10 +4,11 @@ import gzip
 import os
 import shutil
 import stat
+from pathlib import Path
 
 import pytest
 
-from harness import wait_until
+from harness import IN_LAB, migrate, wait_until
 from harness.snapshots import (LOADS, MEMORY_OFFSET, MIB, SnapshotFile, ask, differing_pages,
                                flip_bit, start_workload)
 
@@ -22,7 +23,7 @@ def check(vmm, path, *args):
 
 def test_a_live_snapshot_is_of_one_instant_under_every_load(vmm, tmp_path):
     path = tmp_path / "with spaces, é and %s.snap"
-    vm = start_workload(vmm, BUSY, cpus=2)
+    vm = start_workload(vmm, "size=6M,pattern=random" if IN_LAB else BUSY, cpus=2)
     report = vm.json("snapshot", path)
     assert report["status"] == "completed" and report["live"]
     assert vm.stats()["state"] == "running"
@@ -44,6 +45,24 @@ def test_a_guest_that_writes_all_along_is_saved_again_and_again(vmm, tmp_path, b
     vm.close()
     for number, load in enumerate(["lazy", "eager"] * 2):
         check(vmm, tmp_path / str(number), "--load", load, "--memory-backend", backend)
+
+
+@pytest.mark.lab
+def test_hugetlb_memory_is_saved_live_and_restored(vmm, tmp_path):
+    backend, pool = ["--memory-backend", "hugetlb"], Path("/proc/sys/vm/nr_hugepages")
+    before = pool.read_text()
+    pool.write_text("16")
+    try:
+        with start_workload(vmm, "size=5M,hot=64K,rest=20ms", *backend, memory="16M") as vm:
+            assert vm.json("snapshot", tmp_path / "base")["live"]
+        with vmm.restore(tmp_path / "base", *backend) as clone:
+            ask(clone, "p")
+            assert clone.json("snapshot", tmp_path / "diff", "--diff", tmp_path / "base")["live"]
+            ask(clone, "v")
+        for load in ("lazy", "lazy", "eager"):  # the second has a record
+            check(vmm, tmp_path / "diff", *backend, "--load", load)
+    finally:
+        pool.write_text(before)
 
 
 @pytest.mark.parametrize("faults", ["single", "exit"])
@@ -100,7 +119,7 @@ def test_memory_on_both_sides_of_the_hole_survives(vmm, tmp_path):
 
 def test_a_chain_of_diffs_is_small_and_equals_a_full_snapshot(vmm, tmp_path):
     chain = [tmp_path / name for name in "abcd"]
-    vm = start_workload(vmm, HELD)
+    vm = start_workload(vmm, "size=6M,hot=2M,wait=1", memory="16M")
     vm.control("snapshot", chain[0])
     for base, diff in zip(chain, chain[1:]):
         ask(vm, "p")
@@ -279,6 +298,20 @@ def test_a_damaged_page_that_only_the_record_names_does_not_end_the_guest(vmm, t
     clone = vmm.restore(path)
     clone.expect_stderr("prefetch has stopped.*damaged")
     ask(clone, "c")
+
+
+@pytest.mark.parametrize("load,mode", [("lazy", "postcopy"), ("lazy", "precopy"),
+                                       ("map", "postcopy")])
+def test_a_restored_guest_migrates_at_once_and_is_saved_there(vmm, tmp_path, load, mode):
+    with start_workload(vmm, "size=24M,hot=1M,rest=1ms") as vm:
+        vm.control("snapshot", tmp_path / "base")
+    clone = vmm.restore(tmp_path / "base", "--load", load)
+    ask(clone, "c")
+    target, _ = migrate(clone, mode=mode)
+    report = target.json("snapshot", tmp_path / "diff", "--diff", tmp_path / "base")
+    assert report["bytes"] < 2 * MIB
+    ask(target, "v")
+    check(vmm, tmp_path / "diff")
 
 
 @pytest.mark.soak

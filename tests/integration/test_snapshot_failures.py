@@ -7,6 +7,7 @@ import random
 import resource
 import shutil
 import struct
+import subprocess
 
 import pytest
 
@@ -204,6 +205,31 @@ def test_a_failed_write_loses_no_change_and_no_snapshot(vmm, tmp_path):
     vm.control("snapshot", chain[2], "--diff", chain[1])
     vm.control("snapshot", tmp_path / "full")
     assert differing_pages(tmp_path / "full", chain) == []
+
+
+@pytest.mark.lab
+def test_a_disk_that_fills_up_midway_and_one_that_is_read_only(vmm, tmp_path):
+    def remount(options):
+        subprocess.run(["mount", "-o", f"remount,{options}", tmp_path], check=True)
+
+    chain = [tmp_path / name for name in ("base", "one", "two")]
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=7M", "small", tmp_path], check=True)
+    try:
+        with start_workload(vmm, "size=4M,wait=1", memory="8M") as vm:
+            vm.control("snapshot", chain[0])
+            vm.control("snapshot", chain[1], "--diff", chain[0])
+            ask(vm, "p")
+            for args in ([chain[0]], [chain[2], "--diff", chain[1]]):
+                assert "No space left" in refusal(vmm, "snapshot", vm.api_sock, *args)
+            assert sorted(tmp_path.iterdir()) == chain[:2]
+            remount("size=16M")
+            vm.control("snapshot", chain[2], "--diff", chain[1])
+        remount("ro")
+        with vmm.restore(chain[2]) as clone:
+            ask(clone, "v")
+            assert clone.stderr == ""
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 def written_bytes(vm):
