@@ -192,7 +192,9 @@ static void creating_and_destroying_leaks_nothing(UNUSED void **state)
     while (count_entries("/proc/self/task") > threads)
         assert_true(monotonic_ns() < deadline_ns);
 #ifndef __SANITIZE_THREAD__
-    assert_in_range(mallinfo2().uordblks, 0, heap_bytes + 4 * KIB);
+    /* malloc's thread cache counts as used, unless it is turned off. */
+    assert_in_range(mallinfo2().uordblks, 0,
+                    heap_bytes + (getenv("GLIBC_TUNABLES") ? 2 : 64) * KIB);
     assert_in_range(address_space_pages(), 0, pages + 64);
 #else
     (void)heap_bytes, (void)pages;
