@@ -1,0 +1,111 @@
+"""What aging finds, gives back and costs, all in one run; and what heat saves a postcopy."""
+
+import argparse
+import re
+import statistics
+import subprocess
+import time
+from pathlib import Path
+
+from harness import Vm, Vmm, migrate
+from harness.aging import MIB, ask, run_workload, settle, stats
+from harness.bench import Table, alternate
+from harness.plot import add_plot_option, save_plot
+
+Figures = dict[str, float]
+
+PERIODS = 3
+GIGABIT = "119M"
+
+
+def host_bytes(vm: Vm) -> int:
+    """What the kernel holds for the monitor: its memory files, mapped or not, the cached part of its
+    cold store, and its anonymous memory and page tables. Unlike /proc/meminfo, others cannot move it.
+    """
+    status = Path(f"/proc/{vm.pid}/status").read_text()
+    total = sum(int(kib) << 10 for kib in re.findall(r"(?:RssAnon|VmPTE):\s+(\d+)", status))
+    for fd in Path(f"/proc/{vm.pid}/fd").iterdir():
+        target = str(fd.resolve())
+        if target.startswith("/memfd:"):
+            total += fd.stat().st_blocks * 512
+        elif target.endswith("(deleted)"):
+            total += int(subprocess.check_output(["fincore", "-bno", "RES", fd]))
+    return total
+
+
+def one_run(args: argparse.Namespace, aged: bool, backend: str = "") -> Figures:
+    """Everything is timed from the moment when the guest has filled its memory."""
+    options = ["--reclaim-after", f"{args.period}s"] if aged else ["--memory-backend", backend]
+    with Vmm() as vmm:
+        vm = run_workload(vmm, *options, size=args.memory, hot=args.hot)
+        deadline = time.monotonic() + PERIODS * args.period
+        ask(vm, "s")
+        time.sleep(deadline - time.monotonic())
+        first = ask(vm, "s")
+        kept = host_bytes(vm) - args.hot * MIB
+        working_set = stats(vm)["working_set_bytes"] or 0
+        time.sleep(args.period)
+        later = ask(vm, "s")
+    return {"error": 100 * abs(working_set / (args.hot * MIB) - 1),
+            "returned": 100 * (1 - kept / ((args.memory - args.hot) * MIB)),
+            "first_rate": first["per_sec"], "first_stall": first["p999_ns"] / 1000,
+            "rate": later["per_sec"], "stall": later["p999_ns"] / 1000}
+
+
+def postcopy_faults(args: argparse.Namespace, heat: bool) -> float:
+    size = args.postcopy_memory
+    with Vmm() as vmm:
+        options = ["--aging", "200ms"] if heat else ["--memory-backend", "memfd"]
+        source = run_workload(vmm, *options, size=size, hot=size // 10)
+        if heat:
+            settle(source, "working_set_bytes", 0.09 * size * MIB, 0.11 * size * MIB)
+        target, report = migrate(source, "--bandwidth", GIGABIT)
+        ask(target, "v")
+    return float(report["faults"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--memory", type=int, default=256, metavar="MIB")
+    parser.add_argument("--hot", type=int, default=24, metavar="MIB")
+    parser.add_argument("--period", type=float, default=3, metavar="SECONDS",
+                        help="the value of --reclaim-after")
+    parser.add_argument("--postcopy-memory", type=int, default=160, metavar="MIB", help="0: none")
+    parser.add_argument("--against", choices=["anon", "memfd"], default="anon",
+                        help="the backend of the VM that is not aged")
+    add_plot_option(parser, "aging")
+    args = parser.parse_args()
+
+    runs = alternate({"aging": lambda: one_run(args, True),
+                      "no aging": lambda: one_run(args, False, args.against)}, args.rounds, 0)
+
+    def samples(figure: str) -> dict[str, list[float]]:
+        return {name: [run[figure] for run in results] for name, results in runs.items()}
+
+    on, off = ({figure: statistics.median(samples(figure)[name]) for figure in results[0]}
+               for name, results in runs.items())
+    table = Table(f"{args.memory} MiB with {args.hot} MiB hot, --reclaim-after {args.period:g}s",
+                  "aging", "no aging")
+    table.add("error of the working set", "%", on["error"], at_most=5)
+    table.add(f"cold memory given back in {PERIODS} periods", "%", on["returned"], at_least=90)
+    panels = {}
+    for prefix, when in (("first_", "in those periods"), ("", "in the next")):
+        rate, stall = f"{prefix}rate", f"{prefix}stall"
+        table.add(f"throughput {when}", "pages/s", on[rate], off[rate], at_least=0.95)
+        table.add(f"p99.9 stall {when} ({off[stall]:.3g} us without)", "us", on[stall],
+                  at_most=max(2 * off[stall], 1000))
+        panels |= {f"Pages a second {when}": samples(rate),
+                   f"p99.9 stall {when}, microseconds": samples(stall)}
+    if args.postcopy_memory:
+        faults = alternate({"heat": lambda: postcopy_faults(args, True),
+                            "no heat": lambda: postcopy_faults(args, False)}, args.rounds, 0)
+        table.add(f"postcopy of {args.postcopy_memory} MiB at 1 Gbit/s, 10% hot", "faults",
+                  *map(statistics.median, faults.values()), at_most=0.25)
+        panels["Demand faults in a postcopy"] = faults
+    table.print()
+    save_plot(args.plot, f"Aging, against none: the first {PERIODS} periods and the next", panels)
+
+
+if __name__ == "__main__":
+    main()
