@@ -1,5 +1,8 @@
 /* What the ager needs: noticing accesses, and evicting pages. */
+#include <stdlib.h>
+
 #include "uffd/internal.h"
+#include "vmm/base/file.h"
 
 /* On success the caller has the aging lock, which keeps a capture from beginning. */
 static int enter(struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err)
@@ -96,6 +99,8 @@ static int use_store(struct pager *pager, struct page_store *store, struct vmm_e
         return pager->store == store ? 0 : error_set(err, EINVAL, "a VM has only one cold store");
     if (pager->config.backing == PAGER_HUGETLB)
         return error_set(err, ENOTSUP, "hugetlb memory cannot be evicted");
+    if (pager->alias && !pager->outgoing && !(pager->outgoing = malloc(block_bytes(pager))))
+        return error_no_memory(err);
     pthread_mutex_lock(&pager->control_lock);
     ret = protection_start(pager, err);
     if (!ret) {
@@ -133,17 +138,24 @@ static int evict_in_place(struct pager *pager, struct span span, const uint64_t 
 
     if (ret)
         return error_code(err, ret, "cannot write-protect guest memory");
-    ret = store_pages(pager, span, backing_view(pager, span.first), data, stored, err);
+    /* Mapping the pages to read them would cost every running vCPU a TLB flush when they go. */
+    if (pager->outgoing)
+        ret = pread_exact(pager->memfd, pager->outgoing, bytes_in(pager, span),
+                          span.first * pager->unit_bytes);
+    if (ret)
+        ret = error_code(err, ret, "cannot read guest memory");
+    else
+        ret = store_pages(pager, span,
+                          pager->outgoing ? pager->outgoing : address_of(pager, span.first), data,
+                          stored, err);
     if (!ret) {
         pager->evictions++;
         ret = backing_drop(pager, span);
         if (ret)
             ret = error_code(err, ret, "cannot free guest memory");
     }
-    if (ret) {
+    if (ret)
         protect_span(pager, span, false);
-        backing_end_view(pager, span);
-    }
     return ret;
 }
 

@@ -90,6 +90,7 @@ struct pager {
     pthread_mutex_t control_lock; /* the ager and a job are both control threads */
     pthread_mutex_t aging_lock;
     unsigned aging_suspended;
+    uint8_t *outgoing; /* a copy of the shared pages that are being evicted */
     atomic_bool watching;
     _Atomic uint64_t evictions; /* goes up before memory with contents becomes a hole */
 };

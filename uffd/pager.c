@@ -150,6 +150,7 @@ void pager_destroy(struct pager *pager)
     backing_destroy(pager);
     table_destroy(&pager->table);
     free(pager->capture.owed);
+    free(pager->outgoing);
     free(pager->blocks);
     free(pager->queues);
     free(pager);

@@ -48,35 +48,39 @@ def make_snapshot(args: argparse.Namespace, path: Path) -> None:
         vm.control("snapshot", path, "--pause")
 
 
-def one_run(args: argparse.Namespace, snapshot: Path, options: list[str]) -> float:
+def one_run(args: argparse.Namespace, snapshot: Path, options: list[str]) -> list[float]:
     with Vmm() as vmm:
         vms = []
         for _ in range(args.guests):
             # The limit is never reached: it is there to give each guest a cgroup.
             vms.append(vmm.restore(snapshot, "--load", "eager", "--memory-limit",
                                    f"{2 * args.memory}M", *options))
-            samples_per_second(vms[-1:], 0)
+            samples_per_second(vms[-1:], 0); print("up", time.monotonic(), available_mib(), flush=True) #DBG
         time.sleep(args.warmup)
-        rate = samples_per_second(vms, args.duration)
+        rates = [samples_per_second(vms, args.duration) for _ in range(args.windows)]
+        print(rates, time.monotonic(), available_mib(), [[v.stats()[k] for k in ("working_set_bytes","evicted_bytes","refaults")] for v in vms], re.findall("pswp.*", Path("/proc/vmstat").read_text()), [v.stderr for v in vms], flush=True) #DBG
         for vm in vms:
             vm.kill()
-    return rate
+    return rates
 
 
 def measure(args: argparse.Namespace, snapshot: Path) -> Results:
-    def contender(options: list[str]) -> Callable[[], float]:
+    def contender(options: list[str]) -> Callable[[], list[float]]:
         return lambda: one_run(args, snapshot, options)
 
+    print("in", time.monotonic(), available_mib(), flush=True) #DBG
     if not snapshot.exists():
         make_snapshot(args, snapshot)
+    print("snap", time.monotonic(), available_mib(), flush=True) #DBG
     # Huge pages that nobody uses take the excess away. Transparent ones would hide idle pages from
     # the kernel, and so flatter our aging.
     with (zram_swap(args.guests * args.memory),
           host_setting("/sys/kernel/mm/transparent_hugepage/enabled", "never", "madvise"),
           host_setting("/proc/sys/vm/nr_hugepages", str((available_mib() - host_mib(args)) // 2),
                        "0")):
-        return alternate({name: contender(options) for name, options in policies(args).items()},
+        runs = alternate({name: contender(options) for name, options in policies(args).items()},
                          args.rounds, warmup=0)
+    return {name: [rate for run in results for rate in run] for name, results in runs.items()}
 
 
 def report(args: argparse.Namespace, results: dict[str, Results]) -> None:
@@ -102,12 +106,13 @@ def report(args: argparse.Namespace, results: dict[str, Results]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--guests", type=int, default=3)
-    parser.add_argument("--memory", type=int, default=192, metavar="MIB", help="of each guest")
+    parser.add_argument("--memory", type=int, default=160, metavar="MIB", help="of each guest")
     parser.add_argument("--overcommit", type=float, default=1.5)
     parser.add_argument("--reclaim-after", default="2s")
     parser.add_argument("--warmup", type=float, default=3, metavar="SECONDS")
-    parser.add_argument("--duration", type=float, default=4, metavar="SECONDS")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--duration", type=float, default=2, metavar="SECONDS", help="of a window")
+    parser.add_argument("--windows", type=int, default=3, help="measured in each round")
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--kernels", nargs="+", choices=["stable", "latest"],
                         default=["stable", "latest"])
     parser.add_argument("--cpus", type=int, default=1, help="of the lab")

@@ -22,7 +22,8 @@ def boot_load(vmm: Vmm, words: str, *args: object) -> Vm:
     """Returns once the load runs. The guest's shell expands `words`."""
     vm = vmm.run(*linux_args(f"chmod +x /load; /load {words}", files={"load": load_program()}),
                  *args)
-    vm.expect("^ready\n")
+    vm.expect("ready\n|failed with")
+    assert "failed with" not in vm.stdout, vm.report()
     return vm
 
 

@@ -12,6 +12,7 @@
 
 #define MAX_BUDGET_NS ((int64_t)(300 * NS_PER_MS))
 #define MAX_PATIENCE  (UINT32_C(1) << 20)
+#define SAMPLE_LIMIT  48 /* pages in a pass; a larger working set needs no larger sample */
 #define SAMPLE_PAGES  8  /* neighbours that are sampled together */
 #define SURVEY_SHARE  32 /* of the sample has to cool to start a survey */
 
@@ -68,7 +69,8 @@ static void choose_sample(struct ages *ages)
 {
     uint64_t groups = div_round_up(ages->pages, SAMPLE_PAGES);
 
-    ages->sample_ns += (int64_t)(ages->period_ns / SAMPLE_SHARE);
+    ages->sample_ns +=
+        (int64_t)min_u64(ages->period_ns / SAMPLE_SHARE, (uint64_t)SAMPLE_LIMIT * AGES_FAULT_NS);
     for (uint64_t i = 0; i < groups && ages->sample_ns > 0; i++) {
         uint64_t page = ages->hand * SAMPLE_PAGES;
         struct ages_word *word = &ages->words[page / AGES_WORD_PAGES];
