@@ -1,6 +1,6 @@
 /*
- * Loads for the Linux guests of the fleet and spin benchmarks. Each prints "ready", and then answers
- * every line of input with "samples N", the work done so far.
+ * Loads for the Linux guests of the fleet and spin benchmarks. Each prints "ready", and then
+ * answers every line of input with "samples N", the work done so far.
  *
  *   chase MIB HOT_MIB   fills MIB, then follows a random cycle of pointers through HOT_MIB of it
  *   locks THREADS       contends for a kernel spinlock, and now and then flushes the others' TLBs

@@ -230,7 +230,12 @@ static void zeros_are_dropped_and_the_rest_compressed(void **state UNUSED)
     for (size_t i = 0; i < ARRAY_SIZE(stored_bytes); i++) {
         advance_all(bench);
         assert_ok(bench->method->age(bench->method, &error));
-        assert_ok(evict_all(bench, &error));
+        /* A handler wakes the guest before it lets go of the pages, which are then passed over. */
+        for (unsigned tries = 0; tries < 5000 && pager_resident_bytes(bench->memory->pager);
+             tries++) {
+            assert_ok(evict_all(bench, &error));
+            usleep(1000);
+        }
         assert_int_equal(pager_resident_bytes(bench->memory->pager), 0);
         assert_int_equal(bench->gauges.cold_store_bytes, PAGES * stored_bytes[i]);
         assert_intact(bench);
