@@ -1,6 +1,7 @@
 """Linux guests chase pointers on an overcommitted host with zram: with our aging, and without."""
 
 import argparse
+import ctypes
 import json
 import re
 import statistics
@@ -10,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import Vmm
+from harness import Vmm, wait_until
 from harness.aging import host_setting, zram_swap
 from harness.bench import Table, alternate, rerun_in_lab
 from harness.linux_load import boot_load, load_program, samples_per_second
@@ -22,6 +23,7 @@ ALONE = "kernel reclaim alone"
 LAB_OWN_MIB = 256
 GUEST_KERNEL_HOT_MIB = 4
 GUEST_SPARE_MIB = 12
+MCL_CURRENT = 1
 
 Results = dict[str, list[float]]
 
@@ -53,9 +55,13 @@ def one_run(args: argparse.Namespace, snapshot: Path, options: list[str]) -> lis
         vms = []
         for _ in range(args.guests):
             # The limit is never reached: it is there to give each guest a cgroup.
-            vms.append(vmm.restore(snapshot, "--load", "eager", "--memory-limit",
+            vms.append(vmm.restore(snapshot, "--load", "eager", "--paused", "--memory-limit",
                                    f"{2 * args.memory}M", *options))
-            samples_per_second(vms[-1:], 0); print("up", time.monotonic(), available_mib(), flush=True) #DBG
+            wait_until(lambda: vms[-1].stats()["state"] == "paused")
+            print("up", time.monotonic(), available_mib(), flush=True) #DBG
+        # A paused guest is not aged, so every policy starts from what the kernel has swapped out.
+        for vm in vms:
+            vm.control("resume")
         time.sleep(args.warmup)
         rates = [samples_per_second(vms, args.duration) for _ in range(args.windows)]
         print(rates, time.monotonic(), available_mib(), [[v.stats()[k] for k in ("working_set_bytes","evicted_bytes","refaults")] for v in vms], re.findall("pswp.*", Path("/proc/vmstat").read_text()), [v.stderr for v in vms], flush=True) #DBG
@@ -72,6 +78,8 @@ def measure(args: argparse.Namespace, snapshot: Path) -> Results:
     if not snapshot.exists():
         make_snapshot(args, snapshot)
     print("snap", time.monotonic(), available_mib(), flush=True) #DBG
+    # Reading this script's own pages back from the lab's slow root would swamp the measurement.
+    ctypes.CDLL(None).mlockall(MCL_CURRENT)
     # Huge pages that nobody uses take the excess away. Transparent ones would hide idle pages from
     # the kernel, and so flatter our aging.
     with (zram_swap(args.guests * args.memory),
@@ -105,7 +113,7 @@ def report(args: argparse.Namespace, results: dict[str, Results]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--guests", type=int, default=3)
+    parser.add_argument("--guests", type=int, default=2)
     parser.add_argument("--memory", type=int, default=160, metavar="MIB", help="of each guest")
     parser.add_argument("--overcommit", type=float, default=1.5)
     parser.add_argument("--reclaim-after", default="2s")

@@ -11,11 +11,14 @@ from .linux import linux_args
 from .vm import Vm, Vmm
 
 
+def guest_program(source: Path) -> Path:
+    return cached(f"{source.stem}-{ARCH}", source.read_bytes(), lambda folder: debian.run(
+        "cc", "-D_GNU_SOURCE", "-O2", "-static", "-s", "-o", folder / "main", source)) / "main"
+
+
 def load_program() -> Path:
     """Call it once before entering the lab, where compiling is slow."""
-    source = CHECKOUT / "tests/bench/linux_load.c"
-    return cached(f"linux_load-{ARCH}", source.read_bytes(), lambda folder: debian.run(
-        "cc", "-D_GNU_SOURCE", "-O2", "-static", "-s", "-o", folder / "load", source)) / "load"
+    return guest_program(CHECKOUT / "tests/bench/linux_load.c")
 
 
 def boot_load(vmm: Vmm, words: str, *args: object) -> Vm:
