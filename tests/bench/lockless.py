@@ -9,13 +9,14 @@ from pathlib import Path
 
 from harness import Vmm
 from harness.bench import Table, alternate, rerun_in_lab
+from harness.plot import add_plot_option, save_plot
 from lab.host import Lab
 
 METHODS = ("kernel", "pages")
 FIGURES = {"percent_of_baseline": ("guest's rate against that without aging", "%"),
            "aging_pass_ms": ("one pass", "ms")}
 
-Results = dict[str, dict[str, float]]
+Results = dict[str, dict[str, list[float]]]
 
 
 def measure(args: argparse.Namespace) -> Results:
@@ -26,18 +27,24 @@ def measure(args: argparse.Namespace) -> Results:
 
         runs = [run for table in alternate({"": once}, args.rounds, warmup=0)[""]
                 for run in table if run["vcpus"] == args.vcpus]
-    return {method: {figure: statistics.median(float(run[figure]) for run in runs
-                                               if run["method"] == method) for figure in FIGURES}
-            for method in METHODS}
+    return {method: {figure: [float(run[figure]) for run in runs if run["method"] == method]
+                     for figure in FIGURES} for method in METHODS}
 
 
-def report(latest: Results, stable: Results) -> None:
-    table = Table("Aging passes back to back", "latest (lockless)", "stable (locked)")
+def report(latest: Results, stable: Results, plot: Path) -> None:
+    title, kernels = "Aging passes back to back", {"latest (lockless)": latest,
+                                                   "stable (locked)": stable}
+    table = Table(title, *kernels)
+    panels = {}
     for method in METHODS:
         for figure, (name, unit) in FIGURES.items():
-            table.add(f"--method {method}: {name}", unit, latest[method][figure],
-                      stable[method][figure])
+            case = f"--method {method}: {name}"
+            table.add(case, unit, statistics.median(latest[method][figure]),
+                      statistics.median(stable[method][figure]))
+            panels[f"{case}, {unit}"] = {kernel: results[method][figure]
+                                         for kernel, results in kernels.items()}
     table.print()
+    save_plot(plot, f"{title}, in the lab", panels)
 
 
 def main() -> None:
@@ -46,6 +53,8 @@ def main() -> None:
     parser.add_argument("--vcpus", type=int, default=1)
     parser.add_argument("--bytes", default="64M", help="for each vCPU")
     parser.add_argument("--duration", default="2s")
+    parser.add_argument("--cpus", type=int, default=2, help="of the lab")
+    add_plot_option(parser, "lockless")
     parser.add_argument("--inside", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.inside:
@@ -53,14 +62,14 @@ def main() -> None:
         if kernel == "stable":
             Path(saved).write_text(json.dumps(measure(args)))
         else:
-            report(measure(args), json.loads(Path(saved).read_text()))
+            report(measure(args), json.loads(Path(saved).read_text()), args.plot)
         return
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         for kernel in ("stable", "latest"):
             # The ager and the guest can only contend for a lock if they run at once.
             if status := rerun_in_lab(*sys.argv[1:], "--inside", kernel, f"{folder}/stable.json",
-                                      lab=Lab(kernel=kernel, cpus=2)):
+                                      lab=Lab(kernel=kernel, cpus=args.cpus)):
                 sys.exit(status)
 
 
