@@ -19,8 +19,8 @@ GIGABIT = "119M"
 
 
 def host_bytes(vm: Vm) -> int:
-    """What the kernel holds for the monitor: its memory files, mapped or not, the cached part of its
-    cold store, and its anonymous memory and page tables. Unlike /proc/meminfo, others cannot move it.
+    """What the kernel holds for the monitor: memory files, mapped or not, the cached part of the
+    cold store, anonymous memory and page tables. Unlike /proc/meminfo, others cannot move it.
     """
     status = Path(f"/proc/{vm.pid}/status").read_text()
     total = sum(int(kib) << 10 for kib in re.findall(r"(?:RssAnon|VmPTE):\s+(\d+)", status))
@@ -89,7 +89,7 @@ def main() -> None:
                   "aging", "no aging")
     table.add("error of the working set", "%", on["error"], at_most=5)
     table.add(f"cold memory given back in {PERIODS} periods", "%", on["returned"], at_least=90)
-    panels = {}
+    panels: dict[str, dict[str, list[float]]] = {}
     for prefix, when in (("first_", "in those periods"), ("", "in the next")):
         rate, stall = f"{prefix}rate", f"{prefix}stall"
         table.add(f"throughput {when}", "pages/s", on[rate], off[rate], at_least=0.95)
@@ -101,7 +101,8 @@ def main() -> None:
         faults = alternate({"heat": lambda: postcopy_faults(args, True),
                             "no heat": lambda: postcopy_faults(args, False)}, args.rounds, 0)
         table.add(f"postcopy of {args.postcopy_memory} MiB at 1 Gbit/s, 10% hot", "faults",
-                  *map(statistics.median, faults.values()), at_most=0.25)
+                  statistics.median(faults["heat"]), statistics.median(faults["no heat"]),
+                  at_most=0.25)
         panels["Demand faults in a postcopy"] = faults
     table.print()
     save_plot(args.plot, f"Aging, against none: the first {PERIODS} periods and the next", panels)

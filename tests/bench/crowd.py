@@ -83,7 +83,8 @@ def main() -> None:
     fewest = min(runs)
     table = Table("hackbench, for each guest", "in the crowd", f"among {fewest}")
     for count in runs:
-        for name, unit, figures in [("time", "s", times), *((name, "", each[name]) for name in each)]:
+        for name, figures in {"time": times, **each}.items():
+            unit = "s" if name == "time" else ""
             table.add(f"{count} guests: {name}", unit, statistics.median(figures[count]),
                       None if count == fewest else statistics.median(figures[fewest]))
     table.print()

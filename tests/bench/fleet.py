@@ -57,7 +57,7 @@ def one_run(args: argparse.Namespace, snapshot: Path, options: list[str]) -> lis
             # The limit is never reached: it is there to give each guest a cgroup.
             vms.append(vmm.restore(snapshot, "--load", "eager", "--paused", "--memory-limit",
                                    f"{2 * args.memory}M", *options))
-            wait_until(lambda: vms[-1].stats()["state"] == "paused")
+            wait_until(lambda: bool(vms[-1].stats()["state"] == "paused"))
             print("up", time.monotonic(), available_mib(), flush=True) #DBG
         # A paused guest is not aged, so every policy starts from what the kernel has swapped out.
         for vm in vms:

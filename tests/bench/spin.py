@@ -61,8 +61,9 @@ def main() -> None:
     table = Table(f"{2 * len(cpus)} threads contending", *MODES)
     for factor in (1, 2):
         for figure in ("rate", *COUNTERS):
-            shared, dedicated = (statistics.median(run[figure] for run in runs[f"{factor}x, {mode}"])
-                                 for mode in MODES)
+            shared, dedicated = (
+                statistics.median(run[figure] for run in runs[f"{factor}x, {mode}"])
+                for mode in MODES)
             if shared or dedicated:
                 case, unit = ("work", "samples/s") if figure == "rate" else (figure, "")
                 table.add(f"{factor}x vCPUs: {case}", unit, shared, dedicated)

@@ -21,7 +21,7 @@ _ANSWERS = {"v": "verify", "p": "pass", "s": "stats", "c": "count", "h": "held"}
 
 def run_workload(vmm: Vmm, *args: object, size: int = 32, hot: int = 4, keys: str = "",
                  **options: Any) -> Vm:
-    """The bare-metal guest, once it has filled `size` MiB. It reads half of `hot`, and writes half."""
+    """The bare-metal guest, once it has filled `size` MiB. Half of `hot` is only read."""
     workload = f"memory,size={size}M,hot={hot}M,readonly={hot * 512}K,pattern=random{keys}"
     vm = vmm.run("--memory", size + 8, "--builtin", workload, *args, **options)
     vm.expect("^ready ")

@@ -12,7 +12,7 @@ from .vm import Vm, Vmm
 
 
 def guest_program(source: Path) -> Path:
-    return cached(f"{source.stem}-{ARCH}", source.read_bytes(), lambda folder: debian.run(
+    return cached(f"guest-{source.stem}-{ARCH}", source.read_bytes(), lambda folder: debian.run(
         "cc", "-D_GNU_SOURCE", "-O2", "-static", "-s", "-o", folder / "main", source)) / "main"
 
 

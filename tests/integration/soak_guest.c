@@ -3,7 +3,8 @@
  * CPU and by direct disk I/O, and checks them all before it prints each "round N".
  *
  * Every page follows from a seed, and block N of the disk always has the page of seed N. So any
- * copy of the disk suits any snapshot, and a wrong page that reaches the disk shows when it is read.
+ * copy of the disk suits any snapshot, and a wrong page that reaches the disk shows when it is
+ * read.
  */
 #include <fcntl.h>
 #include <stdint.h>
@@ -61,7 +62,8 @@ static void write_out(int disk, size_t page)
             "cannot write", page);
 }
 
-/* The disk's turns do not touch the page first, so that the device is the one to find it evicted. */
+/* The disk's turns do not touch the page first, so that the device is the one to find it evicted.
+ */
 static void step(int disk, size_t page)
 {
     switch (random() % 4) {
