@@ -58,13 +58,11 @@ def one_run(args: argparse.Namespace, snapshot: Path, options: list[str]) -> lis
             vms.append(vmm.restore(snapshot, "--load", "eager", "--paused", "--memory-limit",
                                    f"{2 * args.memory}M", *options))
             wait_until(lambda: bool(vms[-1].stats()["state"] == "paused"))
-            print("up", time.monotonic(), available_mib(), flush=True) #DBG
         # A paused guest is not aged, so every policy starts from what the kernel has swapped out.
         for vm in vms:
             vm.control("resume")
         time.sleep(args.warmup)
         rates = [samples_per_second(vms, args.duration) for _ in range(args.windows)]
-        print(rates, time.monotonic(), available_mib(), [[v.stats()[k] for k in ("working_set_bytes","evicted_bytes","refaults")] for v in vms], re.findall("pswp.*", Path("/proc/vmstat").read_text()), [v.stderr for v in vms], flush=True) #DBG
         for vm in vms:
             vm.kill()
     return rates
@@ -74,10 +72,8 @@ def measure(args: argparse.Namespace, snapshot: Path) -> Results:
     def contender(options: list[str]) -> Callable[[], list[float]]:
         return lambda: one_run(args, snapshot, options)
 
-    print("in", time.monotonic(), available_mib(), flush=True) #DBG
     if not snapshot.exists():
         make_snapshot(args, snapshot)
-    print("snap", time.monotonic(), available_mib(), flush=True) #DBG
     # Reading this script's own pages back from the lab's slow root would swamp the measurement.
     ctypes.CDLL(None).mlockall(MCL_CURRENT)
     # Huge pages that nobody uses take the excess away. Transparent ones would hide idle pages from
