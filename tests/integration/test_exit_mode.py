@@ -2,11 +2,13 @@
 
 import hashlib
 import random
+import signal
 
 import pytest
 
 from harness import build_dir, linux_args, migrate
 from harness.host import boots_linux
+from harness.process import wait_until
 
 EXITS = ("--faults", "exit")
 
@@ -63,6 +65,22 @@ def test_the_builtin_guest_moves_with_exits_on_any_host(vmm):
         vm.send("v")
         assert vm.expect(r"^verify pages=\d+ bad=(\d+) ")[1] == "0"
         assert fault_exits(vm) > 0
+
+
+@pytest.mark.parametrize("faults", ["per-vcpu", "exit"])
+def test_sigterm_ends_a_vm_whose_faults_are_blocked(vmm, faults):
+    source = vmm.run("--cpus", 2, "--memory", "64M", "--builtin", "memory,pattern=random")
+    source.expect("^ready ")
+    target = vmm.receive("--faults", faults)
+    vmm.spawn("migrate", source.api_sock, target.address, "--mode", "postcopy", "--bandwidth", "2M")
+    wait_until(lambda: target.stats().get("faults", 0) > 2)
+    source.kill(signal.SIGSTOP)
+    target.send("v")
+    wait_until(lambda: target.stats()["faults"] == target.stats()["faults"])
+    target.kill(signal.SIGTERM)
+    assert target.wait() == -signal.SIGTERM
+    assert "bad gpa" not in target.stdout
+    source.kill()
 
 
 def test_another_guest_is_refused_under_shadow_paging(vmm):
