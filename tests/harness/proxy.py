@@ -1,0 +1,177 @@
+"""Stands between a migration's source and its target, and does harm at a chosen message."""
+
+import contextlib
+import socket
+import struct
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+MESSAGES = ("HELLO WELCOME ABORT PING OFFER ACCEPT PAGES MARK STALE STATE READY COMMIT RUNNING "
+            "WANT FETCH PROGRESS DONE BYE").split()
+HEADER = struct.Struct("<4sIIQI")
+_TLS_HEADER = struct.Struct(">BHH")
+_HELLO_PAGE_BYTES = HEADER.size + 12
+
+
+@dataclass
+class Frame:
+    """A message, or where the stream is encrypted one record, named TLS."""
+
+    name: str
+    checked: bytes  # the part under a checksum
+    pages: bytes
+    connection: "Connection"
+    sink: socket.socket
+
+
+# Returns whether the frame should still be passed on.
+Harm = Callable[[Frame], bool | None]
+
+
+@dataclass
+class Trap:
+    """Springs once, on the frame of this name that has `skip` others before it."""
+
+    name: str
+    harm: Harm
+    skip: int = 0
+    sprung: threading.Event = field(default_factory=threading.Event)
+
+
+class Connection:
+    def __init__(self, source: socket.socket, target: socket.socket) -> None:
+        self.ends = (source, target)
+        self.stalled = False
+        self.closed = threading.Event()
+        self.page_bytes = 0
+
+    def cut(self) -> None:
+        self.closed.set()
+        for end in self.ends:
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+
+def _read(stream: socket.socket, length: int) -> bytes:
+    data = b""
+    while len(data) < length:
+        if not (part := stream.recv(length - len(data), socket.MSG_WAITALL)):
+            raise EOFError
+        data += part
+    return data
+
+
+def _data_pages(body: bytes) -> int:
+    return sum((carried & ~zero).bit_count()
+               for carried, zero in struct.iter_unpack("<QQ", body[12:]))
+
+
+def _read_frame(stream: socket.socket, connection: Connection) -> tuple[str, bytes, bytes]:
+    start = _read(stream, _TLS_HEADER.size)
+    if not start.startswith(b"VMM"):
+        return "TLS", start + _read(stream, _TLS_HEADER.unpack(start)[2]), b""
+    header = start + _read(stream, HEADER.size - len(start))
+    _, kind, length, _, _ = HEADER.unpack(header)
+    name, body = MESSAGES[kind - 1], _read(stream, length)
+    if name == "HELLO":
+        connection.page_bytes = struct.unpack_from("<I", header + body, _HELLO_PAGE_BYTES)[0]
+    pages = _data_pages(body) if name == "PAGES" else 0
+    return name, header + body, _read(stream, pages * connection.page_bytes)
+
+
+class Proxy:
+    """Listens on the Unix socket `path`, and passes each connection on to the Unix `target`."""
+
+    def __init__(self, path: Path, target: str, *traps: Trap) -> None:
+        self.address = f"unix:{path}"
+        self.traps = list(traps)
+        self.seen: Counter[str] = Counter()
+        self.frames: list[tuple[str, bytes]] = []
+        self.down = False
+        self._target = target.removeprefix("unix:")
+        self._connections: list[Connection] = []
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._listener = socket.create_server(str(path), family=socket.AF_UNIX)
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self._listener.close()
+        self.cut()
+        for thread in self._threads:
+            thread.join()
+        for connection in self._connections:
+            for end in connection.ends:
+                end.close()
+
+    def cut(self, _: Frame | None = None) -> bool:
+        """Closes every connection."""
+        for connection in list(self._connections):
+            connection.cut()
+        return False
+
+    def go_down(self, _: Frame | None = None) -> bool:
+        """The same, and closes new ones at once until `down` is cleared."""
+        self.down = True
+        return self.cut()
+
+    def stall(self, _: Frame | None = None) -> bool:
+        """Passes nothing more on over the present connections, not even their end."""
+        for connection in list(self._connections):
+            connection.stalled = True
+        return False
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                source, _ = self._listener.accept()
+            except OSError:
+                return
+            target = socket.socket(socket.AF_UNIX)
+            connection = Connection(source, target)
+            self._connections.append(connection)
+            if self.down or target.connect_ex(self._target):
+                source.close()
+                target.close()
+                continue
+            for ends in ((source, target), (target, source)):
+                thread = threading.Thread(target=self._relay, args=(connection, *ends), daemon=True)
+                self._threads.append(thread)
+                thread.start()
+
+    def _trap_for(self, frame: Frame) -> Trap | None:
+        with self._lock:
+            self.seen[frame.name] += 1
+            if frame.name != "TLS":
+                self.frames.append((frame.name, frame.checked))
+            for trap in self.traps:
+                if trap.name == frame.name and self.seen[frame.name] == trap.skip + 1:
+                    return trap
+        return None
+
+    def _relay(self, connection: Connection, stream: socket.socket, sink: socket.socket) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            while not connection.stalled:
+                frame = Frame(*_read_frame(stream, connection), connection, sink)
+                trap = None if connection.stalled else self._trap_for(frame)
+                passed = not trap or trap.harm(frame)
+                if trap:
+                    trap.sprung.set()
+                if passed and not connection.stalled:
+                    sink.sendall(frame.checked + frame.pages)
+        if not connection.stalled:
+            # What is on its way in the other direction still arrives, as over a network.
+            with contextlib.suppress(OSError):
+                sink.shutdown(socket.SHUT_WR)
+            with contextlib.suppress(OSError):
+                stream.shutdown(socket.SHUT_RD)
