@@ -1,6 +1,8 @@
 """Stands between a migration's source and its target, and does harm at a chosen message."""
 
 import contextlib
+import ctypes
+import itertools
 import socket
 import struct
 import threading
@@ -17,6 +19,17 @@ _TLS_HEADER = struct.Struct(">BHH")
 _HELLO_PAGE_BYTES = HEADER.size + 12
 
 
+def xxh3(data: bytes, seed: int = 0) -> int:
+    function = ctypes.CDLL("libxxhash.so.0").XXH3_64bits_withSeed
+    function.restype = ctypes.c_uint64
+    return int(function(data, ctypes.c_size_t(len(data)), ctypes.c_uint64(seed)))
+
+
+def encode(name: str, body: bytes, number: int) -> bytes:
+    start = HEADER.pack(b"VMMm", MESSAGES.index(name) + 1, len(body), xxh3(body), 0)[:-4]
+    return start + struct.pack("<I", xxh3(start, number) & 0xffffffff) + body
+
+
 @dataclass
 class Frame:
     """A message, or where the stream is encrypted one record, named TLS."""
@@ -26,6 +39,16 @@ class Frame:
     pages: bytes
     connection: "Connection"
     sink: socket.socket
+    number: int  # in its direction
+
+    @property
+    def body(self) -> bytes:
+        return self.checked[HEADER.size:]
+
+    def rewrite(self, body: bytes) -> bool:
+        """Gives it another body, with checksums to match."""
+        self.checked = encode(self.name, body, self.number)
+        return True
 
 
 # Returns whether the frame should still be passed on.
@@ -46,11 +69,9 @@ class Connection:
     def __init__(self, source: socket.socket, target: socket.socket) -> None:
         self.ends = (source, target)
         self.stalled = False
-        self.closed = threading.Event()
         self.page_bytes = 0
 
     def cut(self) -> None:
-        self.closed.set()
         for end in self.ends:
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
@@ -90,7 +111,6 @@ class Proxy:
         self.address = f"unix:{path}"
         self.traps = list(traps)
         self.seen: Counter[str] = Counter()
-        self.frames: list[tuple[str, bytes]] = []
         self.down = False
         self._target = target.removeprefix("unix:")
         self._connections: list[Connection] = []
@@ -152,8 +172,6 @@ class Proxy:
     def _trap_for(self, frame: Frame) -> Trap | None:
         with self._lock:
             self.seen[frame.name] += 1
-            if frame.name != "TLS":
-                self.frames.append((frame.name, frame.checked))
             for trap in self.traps:
                 if trap.name == frame.name and self.seen[frame.name] == trap.skip + 1:
                     return trap
@@ -161,8 +179,8 @@ class Proxy:
 
     def _relay(self, connection: Connection, stream: socket.socket, sink: socket.socket) -> None:
         with contextlib.suppress(OSError, EOFError):
-            while not connection.stalled:
-                frame = Frame(*_read_frame(stream, connection), connection, sink)
+            for number in itertools.takewhile(lambda _: not connection.stalled, itertools.count()):
+                frame = Frame(*_read_frame(stream, connection), connection, sink, number)
                 trap = None if connection.stalled else self._trap_for(frame)
                 passed = not trap or trap.harm(frame)
                 if trap:
