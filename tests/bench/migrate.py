@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import ctypes
+import mmap
 import os
 import re
 import secrets
@@ -24,6 +25,7 @@ SHAPED_MIB = 256
 # Touches shorter than the floor found their page there, and are no stalls.
 WORKLOAD = "memory,pattern=random,floor=50us"
 SETTLE_S = 5
+MADV_POPULATE_WRITE = 23
 CLONE_NEWNET = 0x40000000
 
 Figures = dict[str, float]
@@ -82,6 +84,16 @@ def gigabit_route() -> Route:
     return Route("192.0.2.2", source=lambda: _inside(near), target=lambda: _inside(far))
 
 
+def warm_free_memory(memory_mib: int) -> None:
+    """A host that is itself a VM gives free memory away, and then pays for each first touch.
+
+    That cost belongs to neither monitor, so both start with memory that has just been in use.
+    """
+    with mmap.mmap(-1, memory_mib * 5 // 4 << 20, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(MADV_POPULATE_WRITE)
+
+
 def guest_figures(guest: Process) -> Figures:
     """The guest's statistics since they were last asked for."""
     guest.send("s")
@@ -122,6 +134,7 @@ class Ours:
 
     def measure(self, memory_mib: int) -> Figures:
         with self.boot(memory_mib) as source, self.receive() as target:
+            warm_free_memory(memory_mib)
             guest_figures(source)
             return self.move(source, target) | guest_figures(target)
 
@@ -154,6 +167,7 @@ def measure_qemu(vmm: Vmm, route: Route, memory_mib: int, preempt: bool) -> Figu
         if route.host:
             uri = uri[:-1] + target.qmp("query-migrate")["socket-address"][0]["port"]
         source.expect("ready")
+        warm_free_memory(memory_mib)
         guest_figures(source)
         start_ms = time.time() * 1000
         source.qmp("migrate", {"uri": uri})
@@ -228,6 +242,7 @@ def row_scale(vmm: Vmm, table: Table, rounds: int) -> None:
         def hop() -> Figures:
             nonlocal vm
             source, vm = vm, ours.receive()
+            warm_free_memory(memory_mib)
             figures = ours.move(source, vm)
             source.wait()
             return figures
@@ -252,7 +267,7 @@ def row_heat(vmm: Vmm, table: Table, rounds: int) -> None:
     ours, hot_mib = Ours(vmm, gigabit_route()), SHAPED_MIB // 10
 
     def measure(aging: bool) -> float:
-        args = ["--reclaim-after", "1h", "--aging-period", "200ms"] if aging else []
+        args = ["--aging", "200ms"] if aging else []
         with ours.boot(SHAPED_MIB, *args, workload=f"{WORKLOAD},hot={hot_mib}M") as source, \
                 ours.receive() as target:
             if aging:

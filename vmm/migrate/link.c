@@ -2,20 +2,33 @@
 
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/sockios.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "vmm/base/util.h"
+#include "vmm/migrate/address.h"
 
 #define PIPE_BYTES        (1 << 20)
 #define UNIX_BUFFER_BYTES (2 << 20)
 
 /* Below this, copying costs less than the two further system calls. */
 #define MIN_LENT_BYTES (64 * KIB)
+
+/* A limited link keeps this long a backlog beyond what the path holds, and at least so much. */
+#define BACKLOG_NS       (NS_PER_MS / 2)
+#define MIN_FLIGHT_BYTES (32 * KIB)
+#define MIN_NAP_NS       (50 * NS_PER_US)
+#define MAX_NAP_NS       (10 * NS_PER_MS)
+
+/* Always built in, and it does not pace. On loopback, pacing timers would double the CPU time. */
+#define LOCAL_CONGESTION_CONTROL "reno"
 
 int link_create(int fd, struct tls_key *key, bool server, struct link **out, struct vmm_error *err)
 {
@@ -62,8 +75,29 @@ void link_prepare_for_pages(struct link *link)
     getsockopt(link->fd, SOL_SOCKET, SO_DOMAIN, &domain, &(socklen_t){sizeof(domain)});
     if (domain == AF_UNIX)
         setsockopt(link->fd, SOL_SOCKET, SO_SNDBUF, &(int){UNIX_BUFFER_BYTES}, sizeof(int));
+    else if (socket_is_local(link->fd))
+        setsockopt(link->fd, IPPROTO_TCP, TCP_CONGESTION, LOCAL_CONGESTION_CONTROL,
+                   strlen(LOCAL_CONGESTION_CONTROL));
+    else
+        link->remote = true;
     if (!link->tls && !pipe2(link->pipe, O_CLOEXEC | O_NONBLOCK))
         fcntl(link->pipe[1], F_SETPIPE_SZ, PIPE_BYTES);
+}
+
+/* Twice the round trip lets the rate double from one call to the next, if the path allows. */
+void link_limit_flight(struct link *link, uint64_t bytes_per_sec)
+{
+    struct tcp_info info = {0};
+
+    link->flight_bytes = 0;
+    if (!bytes_per_sec || !link->remote ||
+        getsockopt(link->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)}))
+        return;
+
+    double seconds = (2.0 * info.tcpi_min_rtt * NS_PER_US + BACKLOG_NS) / NS_PER_SEC;
+
+    link->flight_bytes = max_u64((uint64_t)(seconds * (double)bytes_per_sec), MIN_FLIGHT_BYTES);
+    link->drain_bytes_per_sec = bytes_per_sec;
 }
 
 static int await(struct link *link, short events, int timeout_ms, struct vmm_error *err)
@@ -162,14 +196,50 @@ static ssize_t after_send(struct link *link, ssize_t sent, struct vmm_error *err
     return sent;
 }
 
+/* Returns how much may be sent now, or a failure. No event tells of acknowledgements, so it naps.
+ */
+static ssize_t await_room(struct link *link, struct vmm_error *err)
+{
+    struct pollfd fds[] = {{.fd = link->fd}, {.fd = link->wake_fd, .events = POLLIN}};
+    uint64_t deadline_ns = link->flight_bytes ? deadline_after_ms(link->timeout_ms) : 0;
+    int queued;
+
+    if (!link->flight_bytes)
+        return SSIZE_MAX;
+    while (!ioctl(link->fd, SIOCOUTQ, &queued) && (uint64_t)queued > link->flight_bytes) {
+        uint64_t nap_ns =
+            ((uint64_t)queued - link->flight_bytes) * NS_PER_SEC / link->drain_bytes_per_sec;
+        struct timespec nap = {.tv_nsec = (long)min_u64(nap_ns + MIN_NAP_NS, MAX_NAP_NS)};
+
+        if (ppoll(fds, ARRAY_SIZE(fds), &nap, NULL) > 0)
+            return error_closed(err);
+        if (monotonic_ns() >= deadline_ns)
+            return error_set(err, ETIMEDOUT, "the link was silent for %d ms", link->timeout_ms);
+    }
+    return (ssize_t)link->flight_bytes;
+}
+
+/* Sends at most `room` bytes with one system call. */
+static ssize_t send_once(struct link *link, struct parts parts, size_t room, int flags)
+{
+    struct iovec head = {parts.next->iov_base, room};
+    struct msghdr message = {.msg_iov = parts.next};
+
+    while (message.msg_iovlen < min_u64(parts.count, IOV_MAX) &&
+           parts.next[message.msg_iovlen].iov_len <= room)
+        room -= parts.next[message.msg_iovlen++].iov_len;
+    if (!message.msg_iovlen)
+        message = (struct msghdr){.msg_iov = &head, .msg_iovlen = 1};
+    return sendmsg(link->fd, &message, flags | MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
 static int send_copies(struct link *link, struct parts parts, int flags, struct vmm_error *err)
 {
     for (advance(&parts, 0); parts.count;) {
-        struct msghdr message = {.msg_iov = parts.next,
-                                 .msg_iovlen = min_u64(parts.count, IOV_MAX)};
-        ssize_t sent =
-            after_send(link, sendmsg(link->fd, &message, flags | MSG_DONTWAIT | MSG_NOSIGNAL), err);
+        ssize_t sent = await_room(link, err);
 
+        if (sent > 0)
+            sent = after_send(link, send_once(link, parts, (size_t)sent, flags), err);
         if (sent < 0)
             return (int)sent;
         advance(&parts, (size_t)sent);
@@ -180,9 +250,13 @@ static int send_copies(struct link *link, struct parts parts, int flags, struct 
 static int drain_pipe(struct link *link, size_t bytes, struct vmm_error *err)
 {
     while (bytes) {
-        ssize_t sent = after_send(
-            link, splice(link->pipe[0], NULL, link->fd, NULL, bytes, SPLICE_F_NONBLOCK), err);
+        ssize_t sent = await_room(link, err);
 
+        if (sent > 0)
+            sent = after_send(link,
+                              splice(link->pipe[0], NULL, link->fd, NULL,
+                                     min_u64(bytes, (uint64_t)sent), SPLICE_F_NONBLOCK),
+                              err);
         if (sent < 0)
             return (int)sent;
         bytes -= (size_t)sent;

@@ -14,8 +14,10 @@ struct link {
     int wake_fd;    /* not its own; may be -1 */
     int timeout_ms; /* -1 for none */
     struct tls *tls;
-    int pipe[2];             /* for sending without a copy, or -1 */
-    _Atomic uint64_t *bytes; /* if set, counts both directions */
+    int pipe[2];                                /* for sending without a copy, or -1 */
+    _Atomic uint64_t *bytes;                    /* if set, counts both directions */
+    bool remote;                                /* TCP to another host, and prepared for pages */
+    uint64_t flight_bytes, drain_bytes_per_sec; /* see link_limit_flight() */
 
     /* For wire.c. */
     uint64_t frames_sent, frames_received;
@@ -31,6 +33,12 @@ void link_close(struct link **link);
 
 /* Control. Fits a link for sending pages, as far as the host allows. */
 void link_prepare_for_pages(struct link *link);
+
+/*
+ * The writer. Keeps little more unacknowledged than the path holds at this rate, so that the queue
+ * at its bottleneck stays short for other connections. 0 lifts the limit.
+ */
+void link_limit_flight(struct link *link, uint64_t bytes_per_sec);
 
 /* Does as much of the TLS handshake as it can: 0, -EAGAIN until there is input, or a failure. */
 int link_handshake(struct link *link, struct vmm_error *err);

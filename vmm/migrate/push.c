@@ -10,6 +10,9 @@
 #define FRAMES_PER_SEC 50
 #define BURST_NS       (2 * NS_PER_MS)
 
+/* A link is taken to be at least this fast, as it must be for the measuring to begin. */
+#define ASSUMED_BYTES_PER_SEC (10 * MIB)
+
 struct worker {
     struct push *push;
     struct link *link;
@@ -196,6 +199,16 @@ static bool claim(struct push *push, struct filter filter, struct page_range *ra
     return any != 0;
 }
 
+/* While faults share a slow link, each worker's part of it; otherwise 0. */
+static uint64_t fair_rate(const struct push *push)
+{
+    const struct session *session = push->config.session;
+
+    if (!push->demands_allowed || session->fast)
+        return 0;
+    return max_u64(session->bytes_per_sec, ASSUMED_BYTES_PER_SEC) / push->bulk_count;
+}
+
 static int push_range(struct worker *worker, uint64_t first, uint64_t count, struct filter filter,
                       struct vmm_error *err)
 {
@@ -206,6 +219,7 @@ static int push_range(struct worker *worker, uint64_t first, uint64_t count, str
 
     if (ret || !pass_goes_on(push) || !claim(push, filter, range))
         return ret;
+    link_limit_flight(worker->link, fair_rate(push));
     ret = sender_send(&worker->sender, worker->link, &bytes, err);
     worker->sent_ns = monotonic_ns();
     charge(push, bytes);

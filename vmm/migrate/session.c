@@ -195,6 +195,7 @@ bool session_measure(struct session *session)
         uint64_t bytes = session->bytes, before = atomic_exchange(&session->sample_bytes, bytes);
         double rate = (double)(bytes - before) * NS_PER_SEC / (double)(now_ns - since_ns);
 
+        session->bytes_per_sec = (uint64_t)rate;
         session->fast = rate > (session->fast ? SLOW_BYTES_PER_SEC : FAST_BYTES_PER_SEC);
     }
     return session->fast;
