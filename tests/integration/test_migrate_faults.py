@@ -114,7 +114,7 @@ def check_orphan(source, target):
     state = wait_until(settled)
     if state == "exited":
         assert target.wait() == 1
-        assert re.search("guest is lost|never ran here|before the commit point", target.stderr)
+        assert re.search("guest is lost|before the commit point", target.stderr)
     elif state == "listening":
         assert target.stdout == ""
     else:

@@ -6,7 +6,7 @@
 
 #include "tests/unit/guest.h"
 
-#define BUSY "memory,size=6M,pattern=random,rest=1ms"
+#define BUSY "memory,size=6M,hot=1M,pattern=random,rest=1ms"
 
 static char folder[] = "/tmp/vmm-migrate-XXXXXX", key_file[64];
 
@@ -116,7 +116,7 @@ static void every_mode_moves_the_guest_and_leaks_no_descriptor(UNUSED void **sta
         begin(&guest, &move,
               (struct vmm_migrate){.mode = i % 3,
                                    .key_file = i % 2 ? key_file : NULL,
-                                   .bandwidth_bytes = i == 0 ? 32 * MIB : 0});
+                                   .bandwidth_bytes = i == 0 ? 16 * MIB : 0});
         finish(&guest, &move);
     }
     verify(&guest);

@@ -20,8 +20,9 @@ struct incoming {
     struct listener *listener;
     struct intake *_Atomic intake;
     enum arrival stage;
-    bool commit_heard; /* in this session */
-    bool source_left;  /* it has said ABORT */
+    bool commit_heard;     /* in this session */
+    bool source_left;      /* it has said ABORT */
+    bool resumed_in_doubt; /* by the operator */
     unsigned stale_lists;
     uint64_t ready_ns, next_report_ns;
     _Atomic uint64_t downtime_ns;

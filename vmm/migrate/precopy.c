@@ -10,7 +10,7 @@
 /* A pure precopy that gains no more ground settles for this. */
 #define LONG_STOP_NS (300 * NS_PER_MS)
 
-/* An automatic migration looks this often at whether a round is being undone behind its back. */
+/* An automatic migration looks this often at whether its first round is being undone. */
 #define REVIEW_MS 250
 /* It does not judge by less than this part of memory. */
 #define REVIEW_PART 8
@@ -98,7 +98,7 @@ static int prepare_postcopy(struct outgoing *out, struct vmm_error *err)
     return dial_expect(out, MESSAGE_MARK, &message, err);
 }
 
-/* An automatic one goes on only while each round halves the rest, so it sends less than twice. */
+/* An automatic one goes on only while each round halves the rest, which bounds their sum. */
 int precopy_run(struct outgoing *out, struct vmm_error *err)
 {
     bool automatic = out->mode == VMM_MIGRATE_AUTO;
@@ -111,7 +111,8 @@ int precopy_run(struct outgoing *out, struct vmm_error *err)
         int ret;
 
         out->rounds++;
-        ret = run_round(out, cold ? PUSH_COLD : PUSH_ALL, automatic && !cold, &round, err);
+        ret = run_round(out, cold ? PUSH_COLD : PUSH_ALL, automatic && !cold && out->rounds == 1,
+                        &round, err);
         if (!ret)
             ret = dirty_sync(&out->memory->dirty, err);
         if (ret)

@@ -198,7 +198,7 @@ static int give_up(struct outgoing *out, struct vmm_error *err)
     dial_hang_up(out);
     thawed = recall(out, &farewell, thawed, &stuck);
 
-    const char *context = refused ? "the target refused the VM: " : "";
+    const char *context = refused ? "the target gave the migration up: " : "";
 
     if (link_broke && !refused)
         context = "the link broke before the commit point: ";

@@ -287,12 +287,18 @@ static int on_message(struct incoming *in, const struct message *message, struct
     if (type == MESSAGE_COMMIT && in->stage >= ARRIVAL_READY && !in->commit_heard)
         return on_commit(in, message, err);
     if ((type == MESSAGE_BYE || type == MESSAGE_ABORT) && in->stage == ARRIVAL_COMPLETE) {
+        if (in->resumed_in_doubt && type == MESSAGE_ABORT)
+            log_error(&in->side.machine->log,
+                      "the guest was resumed here, but the source has kept it; stop one of them");
         in->stage = ARRIVAL_OVER;
         return 0;
     }
-    if (type == MESSAGE_ABORT)
+    if (type == MESSAGE_ABORT && in->stage != ARRIVAL_GREETED)
         return on_abort(in, message, err);
-    wire_unexpected(message, err);
+    if (type == MESSAGE_ABORT)
+        error_write(err, -ECONNABORTED, "%s", message->reason);
+    else
+        wire_unexpected(message, err);
     session_break(&in->side.session, err);
     return 0;
 }
@@ -330,8 +336,7 @@ static int on_break(struct incoming *in, struct vmm_error *err)
     if (in->stage == ARRIVAL_PREPARING) {
         if (cause.code == -ECONNRESET && session_hear_abort(&side->session, &last))
             return on_abort(in, &last, err);
-        return error_set(err, cause.code,
-                         "the link broke before the commit point (%s); the guest never ran here",
+        return error_set(err, cause.code, "the link broke before the commit point: %s",
                          cause.message);
     }
     target_hang_up(in);
@@ -358,7 +363,8 @@ static int check_without_link(struct incoming *in, struct vmm_error *err)
     struct side *side = &in->side;
 
     if (in->stage == ARRIVAL_READY && machine_state(side->machine) == VMM_STATE_RUNNING) {
-        in->stage = ARRIVAL_RUNNING; /* by the operator's decision */
+        in->stage = ARRIVAL_RUNNING;
+        in->resumed_in_doubt = true;
         return 0;
     }
     if (in->stage < ARRIVAL_READY || !peer_has_ended(side->peer_fd))
