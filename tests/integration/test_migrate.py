@@ -7,6 +7,7 @@ import random
 import re
 import socket
 import stat
+import statistics
 import struct
 import threading
 from pathlib import Path
@@ -48,7 +49,7 @@ def test_a_large_guest_survives_ten_chained_postcopies(vmm):
 @pytest.mark.parametrize("transport", ["unix", "tcp", "tls"])
 def test_every_mode_over_every_transport(vmm, transport):
     options = {"unix": [], "tcp": ["--insecure"], "tls": ["--key", make_key(vmm)]}[transport]
-    vm = busy_guest(vmm, "--cpus", 2, memory="17M", keys=",hot=1M,rest=1ms")
+    vm = busy_guest(vmm, "--cpus", 2, memory="17M", keys=",size=2M,hot=128K,rest=1ms")
     for mode in ("postcopy", "precopy", "auto"):
         vm, report = migrate(vm, *options, mode=mode, receive=options,
                              address=LOOPBACK if options else "")
@@ -116,6 +117,34 @@ def test_auto_ends_by_postcopy_when_the_guest_outruns_the_link(vmm):
     vm, report = migrate(busy_guest(vmm, memory="16M"), "--bandwidth", "16M", mode="auto")
     assert report["rounds"] >= 1 and report["faults"] > 0 and report["bytes"] < 3 * 16 * MIB
     verify(vm)
+
+
+def test_a_precopy_that_gains_no_ground_ends_all_the_same(vmm):
+    source = busy_guest(vmm, memory="16M", keys=",size=256K")
+    target, report = migrate(source, "--bandwidth", "640K", mode="precopy")
+    assert report["rounds"] == 30 and "--mode auto" in source.stderr
+    verify(target)
+
+
+@pytest.mark.parametrize("mode", ["postcopy", "auto"])
+def test_hot_pages_go_first_in_a_postcopy_and_last_otherwise(vmm, mode):
+    def note(frame):
+        first = struct.unpack_from("<Q", frame.body)[0]
+        if frame.pages and first >= 32 * MIB // frame.connection.page_bytes:
+            sizes.append(len(frame.pages))
+        return True
+
+    source = busy_guest(vmm, "--aging", "100ms", memory="48M", keys=",base=32M,hot=1M")
+    wait_until(lambda: MIB / 2 < (source.stats()["working_set_bytes"] or 0) < 2 * MIB)
+    source.control("pause")
+    target, sizes = vmm.receive(), []
+    traps = [Trap("PAGES", note, skip) for skip in range(200)]
+    with Proxy(vmm.socket_path(), target.address, *traps) as proxy:
+        source.control("migrate", proxy.address, "--mode", mode, "--bandwidth", "128M")
+    hot_first = sizes if mode == "postcopy" else sizes[::-1]
+    assert statistics.median(hot_first[:7]) < MIB / 2 < statistics.median(hot_first[-7:])
+    target.control("resume")
+    verify(target)
 
 
 def test_the_bandwidth_is_kept_and_killing_the_client_does_no_harm(vmm):

@@ -7,8 +7,9 @@
 
 /* The guest is stopped at once for a remainder that would take no longer than this. */
 #define BRIEF_STOP_NS (2 * NS_PER_MS)
-/* A pure precopy that gains no more ground settles for this. */
+/* A pure precopy that gains no more ground settles for this, and after so many rounds for anything. */
 #define LONG_STOP_NS (300 * NS_PER_MS)
+#define MAX_ROUNDS   30
 
 /* An automatic migration looks this often at whether its first round is being undone. */
 #define REVIEW_MS 250
@@ -126,6 +127,13 @@ int precopy_run(struct outgoing *out, struct vmm_error *err)
             return 0;
         if (!gaining && automatic)
             return prepare_postcopy(out, err);
+        if (out->rounds == MAX_ROUNDS) {
+            log_warning(&out->side.machine->log,
+                        "the guest writes faster than the link carries, so it is stopped for about "
+                        "%.1f s; --mode auto would avoid that",
+                        stop_ns / NS_PER_SEC);
+            return 0;
+        }
         before = left;
     }
 }
