@@ -119,6 +119,7 @@ def test_auto_ends_by_postcopy_when_the_guest_outruns_the_link(vmm):
     verify(vm)
 
 
+@pytest.mark.soak
 def test_a_precopy_that_gains_no_ground_ends_all_the_same(vmm):
     source = busy_guest(vmm, memory="16M", keys=",size=256K")
     target, report = migrate(source, "--bandwidth", "640K", mode="precopy")
@@ -134,11 +135,12 @@ def test_hot_pages_go_first_in_a_postcopy_and_last_otherwise(vmm, mode):
             sizes.append(len(frame.pages))
         return True
 
-    source = busy_guest(vmm, "--aging", "100ms", memory="48M", keys=",base=32M,hot=1M")
+    source = busy_guest(vmm, "--aging", "300ms", memory="48M", keys=",base=32M,hot=1M")
     wait_until(lambda: MIB / 2 < (source.stats()["working_set_bytes"] or 0) < 2 * MIB)
-    source.control("pause")
     target, sizes = vmm.receive(), []
     traps = [Trap("PAGES", note, skip) for skip in range(200)]
+    # By then aging is suspended, so the heat stays; and a paused guest takes no faults.
+    traps.append(Trap("OFFER", lambda _: bool(source.control("pause"))))
     with Proxy(vmm.socket_path(), target.address, *traps) as proxy:
         source.control("migrate", proxy.address, "--mode", mode, "--bandwidth", "128M")
     hot_first = sizes if mode == "postcopy" else sizes[::-1]
