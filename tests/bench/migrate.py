@@ -119,14 +119,17 @@ class Ours:
 
     def receive(self) -> Vm:
         security = ["--key", self.key] if self.route.tls else ["--insecure"]
+        address = self.route.host and f"tcp:{self.route.host}:0"
         with self.route.target():
-            return self.vmm.receive(*security, address=self.route.host and f"tcp:{self.route.host}:0")
+            return self.vmm.receive(*security, address=address)
 
     def move(self, source: Vm, target: Vm, **options: object) -> Figures:
-        security = {"key_file": self.key} if self.route.tls else {"insecure": True}
+        options = {"wait": True, "insecure": not self.route.tls, **options}
+        if self.route.tls:
+            options["key_file"] = self.key
         start = time.perf_counter()
         report = Api(source.api_sock).put("/migration", address=target.address, mode="postcopy",
-                                          **{"wait": True, **security, **options})
+                                          **options)
         total_ms = (time.perf_counter() - start) * 1000
         assert report["status"] != "failed", report
         return {"total_ms": total_ms, "downtime_ms": report["downtime_ms"],
@@ -235,7 +238,7 @@ def overhead_mib(vm: Vm) -> float:
 
 def row_scale(vmm: Vmm, table: Table, rounds: int) -> None:
     ours, sizes = Ours(vmm), {"small": MEMORY_MIB, "large": 10 * MEMORY_MIB}
-    result = {}
+    result: dict[str, Figures] = {}
     for name, memory_mib in sizes.items():
         vm = ours.boot(memory_mib)
 
@@ -257,7 +260,7 @@ def row_scale(vmm: Vmm, table: Table, rounds: int) -> None:
 
     with vm, ours.receive() as target:
         ours.move(vm, target, wait=False, bandwidth_bytes=2 << 30)
-        wait_until(lambda: Api(vm.api_sock).get("/migration")["done_bytes"] > 3 << 30)
+        wait_until(lambda: int(Api(vm.api_sock).get("/migration")["done_bytes"]) > 3 << 30)
         peak_mib = max(overhead_mib(vm), overhead_mib(target))
     table.add("A monitor's own memory while moving 5 GiB", "%", 100 * peak_mib / sizes["large"],
               at_most=0.5)

@@ -7,7 +7,7 @@
 
 /* The guest is stopped at once for a remainder that would take no longer than this. */
 #define BRIEF_STOP_NS (2 * NS_PER_MS)
-/* A pure precopy that gains no more ground settles for this, and after so many rounds for anything. */
+/* A pure precopy that gains no more ground settles for this, and in the end for anything. */
 #define LONG_STOP_NS (300 * NS_PER_MS)
 #define MAX_ROUNDS   30
 
