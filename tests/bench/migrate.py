@@ -250,7 +250,7 @@ def row_scale(vmm: Vmm, table: Table, rounds: int) -> None:
             source.wait()
             return figures
 
-        result |= medians({name: hop}, rounds, warmup=2)
+        result |= medians({name: hop}, rounds + 4)
         if name == "small":
             vm.close()
     for figure, case, most in (("total_ms", "Total time", 12), ("downtime_ms", "Downtime", 2)):
