@@ -79,8 +79,11 @@ def test_between_backings_and_fault_modes(vmm, mode):
 
 
 def test_more_vcpus_than_demand_connections(vmm):
-    vm, _ = migrate(busy_guest(vmm, "--cpus", 66, keys=",rest=20ms"), "--bandwidth", "200M")
-    verify(vm)
+    source, target = busy_guest(vmm, "--cpus", 66, keys=",size=4224K,wait=1"), vmm.receive()
+    start_migration(source, target.address, "--mode", "postcopy", "--bandwidth", "4K")
+    await_phase(target, "postcopy")
+    verify(target)
+    assert target.stats()["faults"] >= 66
 
 
 def test_untouched_memory_is_neither_sent_nor_made_resident(vmm):
