@@ -21,6 +21,7 @@ def check(vmm, path, *args):
         ask(clone, "v")
 
 
+@pytest.mark.arm64
 def test_a_live_snapshot_is_of_one_instant_under_every_load(vmm, tmp_path):
     path = tmp_path / "with spaces, é and %s.snap"
     vm = start_workload(vmm, "size=6M,pattern=random" if IN_LAB else BUSY, cpus=2)
@@ -117,6 +118,7 @@ def test_memory_on_both_sides_of_the_hole_survives(vmm, tmp_path):
         check(vmm, tmp_path / "two", "--load", load)
 
 
+@pytest.mark.arm64
 def test_a_chain_of_diffs_is_small_and_equals_a_full_snapshot(vmm, tmp_path):
     chain = [tmp_path / name for name in "abcd"]
     vm = start_workload(vmm, "size=6M,hot=2M,wait=1", memory="16M")

@@ -60,7 +60,7 @@ def assert_all_loops_turn(vm):
 
 @pytest.mark.linux
 @pytest.mark.parametrize("generations", [
-    pytest.param(5, marks=[pytest.mark.timeout(1800)]),
+    pytest.param(5, marks=[pytest.mark.arm64, pytest.mark.timeout(1800)]),
     pytest.param(100, marks=pytest.mark.soak)])
 def test_generations_with_a_busy_disk_and_a_sleeper_on_each_cpu(vmm, tmp_path, generations):
     disk = new_disk(tmp_path / "0.disk")
@@ -102,6 +102,7 @@ def later(seconds):
 
 
 @pytest.mark.lab
+@pytest.mark.arm64
 @pytest.mark.timeout(1800)
 def test_clocks_are_right_a_minute_and_a_month_later(vmm, tmp_path):
     def clocks(vm):
