@@ -97,8 +97,8 @@ static void load_sample(struct sample *sample, const char *name)
     require(!pwrite_all(sample->fd, sample->sound, sample->size_bytes, 0));
 
     sample->parts[0] = (struct part){0, SNAPSHOT_HEADER_BYTES};
-    sample->parts[1] = (struct part){sample->layout.table_offset,
-                                     sample->layout.table_blocks * TABLE_BLOCK_BYTES};
+    sample->parts[1] =
+        (struct part){sample->layout.table_offset, sample->layout.table_blocks * TABLE_BLOCK_BYTES};
     sample->part_count = 2;
     find_sections(sample, sample->layout.metadata_offset);
 }

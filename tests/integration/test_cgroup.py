@@ -96,13 +96,20 @@ def test_without_root_a_delegated_cgroup_is_squeezed(swap, vmm):
             os.chmod(device, 0o600)
 
 
-def test_a_guest_that_was_swapped_out_is_saved_whole(swap, vmm, tmp_path):
-    vm = run_workload(vmm, "--memory-limit", "128M", size=8, hot=1, keys=",wait=1")
+@pytest.mark.parametrize("backend", ["anon", "memfd"])
+def test_a_guest_that_was_swapped_out_is_saved_whole(swap, vmm, tmp_path, backend):
+    vm = run_workload(vmm, "--memory-limit", "128M", "--memory-backend", backend, size=8, hot=1,
+                      keys=",wait=1")
     vm.control("pause")
     vm.control("snapshot", tmp_path / "before")
     assert vm.json("reclaim", "64M")["reclaimed_bytes"] >= 6 * MIB
     vm.control("snapshot", tmp_path / "after")
     assert not differing_pages(tmp_path / "before", [tmp_path / "after"])
+
+    vm.control("resume")
+    assert vm.json("reclaim", "64M")["reclaimed_bytes"] >= 6 * MIB
+    assert vm.json("snapshot", tmp_path / "live")["live"]
+    ask(vmm.restore(tmp_path / "live"), "v")
 
 
 def test_what_the_host_lacks_is_named(vmm):

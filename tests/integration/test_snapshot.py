@@ -174,6 +174,20 @@ def test_untouched_pages_survive_five_lazy_generations(vmm, tmp_path, diff):
     ask(vm, "v")
 
 
+@pytest.mark.parametrize("cycles", [6, pytest.param(100, marks=pytest.mark.soak)])
+def test_every_cpu_wakes_from_a_sleep_that_a_snapshot_cut_in_two(vmm, tmp_path, cycles):
+    vm = vmm.run("--builtin", "idle,tick=5ms", "--cpus", 3, "--memory", "16M")
+    latest = (0, 0)
+    for number in range(cycles):
+        for _ in range(3):
+            tick = tuple(map(int, vm.expect(r"tick n=(\d+) ms=(\d+)\n").groups()))
+            assert tick[0] > latest[0] and tick[1] >= latest[1]
+            latest = tick
+        vm.control("snapshot", tmp_path / "snap")
+        vm.close()
+        vm = vmm.restore(tmp_path / "snap", "--load", LOADS[number % 3])
+
+
 def test_an_idle_lazy_guest_stays_small(vmm, tmp_path):
     with start_workload(vmm, "size=100M,wait=1", memory="128M") as vm:
         vm.control("snapshot", tmp_path / "snap")

@@ -6,12 +6,14 @@ import os
 import random
 import resource
 import shutil
+import signal
 import struct
 import subprocess
+import sys
 
 import pytest
 
-from harness import Vmm, wait_until
+from harness import CHECKOUT, Process, Vmm, wait_until
 from harness.snapshots import (LOADS, MEMORY_OFFSET, MIB, PAGE_BYTES, SnapshotFile, ask,
                                differing_pages, flip_bit, sections, start_workload)
 
@@ -103,11 +105,23 @@ def test_what_is_no_file_is_neither_read_nor_replaced(vmm, tmp_path):
     os.mkfifo(tmp_path / "fifo")
     (tmp_path / "folder").mkdir()
     vm = start_workload(vmm, "size=1M,wait=1")
+    vm.wait_ready()
     for name, words in (("fifo", "not a regular file"), ("folder", "not a regular file"),
                         ("no/such", "No such file")):
         assert_refused(vmm, tmp_path / name, os.path.basename(name), words)
         assert words in refusal(vmm, "snapshot", vm.api_sock, tmp_path / name)
     assert (tmp_path / "fifo").is_fifo()
+
+
+def test_the_vms_own_disk_is_never_replaced(vmm, tmp_path):
+    disk, link = tmp_path / "disk", tmp_path / "link"
+    disk.write_bytes(b"data" * 1024)
+    link.symlink_to(disk)
+    vm = start_workload(vmm, "size=1M,wait=1", "--disk", disk)
+    vm.wait_ready()
+    for args in ([disk], [link], [tmp_path / "state", "--memory-file", disk]):
+        assert "one of the VM's disks" in refusal(vmm, "snapshot", vm.api_sock, *args)
+    assert disk.read_bytes() == b"data" * 1024
 
 
 def test_a_newer_snapshot_asks_for_a_newer_vmm(vmm, base):
@@ -169,12 +183,44 @@ def test_a_file_that_is_cut_short_while_in_use_ends_the_guest(vmm, base, load):
     assert "truncated" in clone.stderr and "bad gpa" not in clone.stdout
 
 
+def test_an_outside_handler_that_dies_ends_the_guest(vmm, tmp_path):
+    state, memory, socket = tmp_path / "state", tmp_path / "memory", vmm.socket_path()
+    with start_workload(vmm, "size=2M,wait=1", memory="8M") as vm:
+        vm.control("snapshot", state, "--memory-file", memory)
+    handler = Process([sys.executable, "-I", CHECKOUT / "tests/harness/page_handler.py", socket,
+                       memory])
+    vmm.adopt(handler)
+    handler.expect("listening")
+    clone = vmm.restore(state, "--uffd-socket", socket)
+    ask(clone, "c")
+    handler.kill(signal.SIGSTOP)
+    clone.send("v")
+    handler.kill()
+    assert clone.wait() == 1
+    assert "handler has exited" in clone.stderr and "bad gpa" not in clone.stdout
+
+
+@pytest.mark.soak
+def test_the_longest_chain_restores_and_cannot_grow(vmm, base):
+    vm, latest = vmm.restore(base), base
+    for number in range(255):
+        ask(vm, "p")
+        vm.control("snapshot", base.with_name(str(number)), "--diff", latest)
+        latest = base.with_name(str(number))
+    assert "at most 256" in refusal(vmm, "snapshot", vm.api_sock, base.with_name("more"),
+                                    "--diff", latest)
+    for load in LOADS:
+        ask(vmm.restore(latest, "--load", load), "v")
+
+
 def test_a_wrong_or_missing_base_is_refused(vmm, base, diff):
     vm = vmm.restore(diff)
     ask(vm, "c")
+    vm.wait_ready()
     for path in (base, diff):
         assert "as a base" in refusal(vmm, "snapshot", vm.api_sock, path, "--diff", diff)
     larger = start_workload(vmm, "size=1M,wait=1")
+    larger.wait_ready()
     assert "wrong base" in refusal(vmm, "snapshot", larger.api_sock, base.with_name("new"),
                                    "--diff", base)
     vm.control("snapshot", base)

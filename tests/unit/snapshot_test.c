@@ -169,7 +169,8 @@ static int serve(void *opaque, uint64_t offset, void *buffer, size_t length)
 {
     struct storage *storage = opaque;
 
-    return storage->broken ? -EIO : pread_exact(storage->fd, buffer, length, offset + storage->lying);
+    return storage->broken ? -EIO
+                           : pread_exact(storage->fd, buffer, length, offset + storage->lying);
 }
 
 static void an_embedder_serves_pages_and_is_checked(UNUSED void **state)
@@ -184,7 +185,8 @@ static void an_embedder_serves_pages_and_is_checked(UNUSED void **state)
 
     boot(&guest);
     save(&guest, (struct vmm_snapshot){.path = "state", .memory_path = "flat"});
-    save(&guest, (struct vmm_snapshot){.path = "state", .memory_path = "flat", .memory_diff = true});
+    save(&guest,
+         (struct vmm_snapshot){.path = "state", .memory_path = "flat", .memory_diff = true});
     guest_destroy(&guest);
     assert_int_equal(vmm_verify("state", NULL, NULL), -ENOMEDIUM);
     assert_ok(vmm_verify("state", "flat", &error));

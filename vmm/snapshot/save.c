@@ -1,6 +1,7 @@
 /* The snapshot job: decides which pages to look at, and gets them to the writer as of one instant.
  */
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "vmm/base/bitmap.h"
 #include "vmm/machine/job.h"
@@ -201,6 +202,34 @@ static int capture(struct vmm_job *job, struct save *save, struct vmm_error *err
     return ret ? ret : ended;
 }
 
+struct disk_search {
+    struct stat target;
+    bool found;
+};
+
+static void compare_disk(void *opaque, const struct vmm_device_info *device)
+{
+    struct disk_search *search = opaque;
+    struct stat disk;
+
+    if (device->kind == VMM_DEVICE_DISK && device->path && stat(device->path, &disk) == 0)
+        search->found |=
+            disk.st_dev == search->target.st_dev && disk.st_ino == search->target.st_ino;
+}
+
+/* The guest would go on writing to a file with no name, and lose all of it when it ends. */
+static int check_not_a_disk(struct save *save, const char *path, struct vmm_error *err)
+{
+    struct disk_search search = {0};
+    int ret = 0;
+
+    if (path && stat(path, &search.target) == 0)
+        ret = devices_list(save->machine->devices, compare_disk, &search, err);
+    if (!ret && search.found)
+        return error_set(err, EINVAL, "%s is one of the VM's disks; choose another path", path);
+    return ret;
+}
+
 static int prepare(struct save *save, struct vmm_error *err)
 {
     struct snapshot_history *history = save->history;
@@ -217,6 +246,10 @@ static int prepare(struct save *save, struct vmm_error *err)
         save->base = image_get(history->flat);
     config.base = save->base;
     save->was_logging = history->changed.pages != NULL;
+    if (!ret)
+        ret = check_not_a_disk(save, save->path, err);
+    if (!ret)
+        ret = check_not_a_disk(save, save->memory_path, err);
     if (!ret)
         ret = writer_open(&save->writer, &config, err);
     if (!ret)
