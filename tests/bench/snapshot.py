@@ -67,7 +67,7 @@ def peer(vmm: Vmm, folder: Path, table: Table) -> None:
             source.expect("progress")
             source.qmp("migrate-set-parameters", {"max-bandwidth": 1 << 40})
             source.qmp("migrate", {"uri": f"exec:cat >{shlex.quote(stream.name)}"})
-            wait_until(lambda: source.qmp("query-migrate")["status"] == "completed")
+            wait_until(lambda: str(source.qmp("query-migrate")["status"]) == "completed")
         os.fsync(stream.fileno())
         ms = middle({"QEMU": theirs, **{load: ours(load) for load in ("lazy", "map", "eager")}}, 5)
     table.add("Lazy restore of 1 GiB, against QEMU", "ms", ms["lazy"], ms["QEMU"], at_most=0.1)
@@ -117,7 +117,8 @@ def pause(vmm: Vmm, folder: Path, table: Table) -> None:
 def clones(vmm: Vmm, folder: Path, table: Table) -> None:
     def used_mib(pid: int) -> float:
         """Its share of what it maps, and its page tables."""
-        text = "".join(Path(f"/proc/{pid}/{name}").read_text() for name in ("smaps_rollup", "status"))
+        text = "".join(Path(f"/proc/{pid}", name).read_text()
+                       for name in ("smaps_rollup", "status"))
         return sum(map(int, re.findall(r"^(?:Pss|VmPTE):\s+(\d+)", text, re.MULTILINE))) / 1024
 
     written_bytes = 512 * MIB // 20 // 4096 * 4096

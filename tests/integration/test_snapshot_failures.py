@@ -166,7 +166,8 @@ def test_inspect_finds_a_flipped_bit_anywhere(vmm, base, diff):
 def test_damage_never_reaches_the_guest(vmm, base, diff, load, part):
     file, changed = SnapshotFile(base), SnapshotFile(diff).table
     page = next(page for page in range(3 * MIB // PAGE_BYTES, file.pages) if not changed[page])
-    flip_bit(base, {"page": MEMORY_OFFSET + page * PAGE_BYTES, "table": file.table_offset + page * 8,
+    flip_bit(base, {"page": MEMORY_OFFSET + page * PAGE_BYTES,
+                    "table": file.table_offset + page * 8,
                     "state": base.stat().st_size - 500}[part])
     done = vmm("restore", diff, "--load", load, input="vq", check=False)
     assert (done.returncode, done.stdout) == (1, "")

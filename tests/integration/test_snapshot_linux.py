@@ -20,7 +20,7 @@ SHELL = 'stty -echo; echo ready; while read -r line; do eval "$line"; done'
 TROUBLE = "dmesg | grep -E 'lockup|stall|blocked for|I/O error|BUG|Oops|unstable'"
 FORKS = "dmesg | grep -c 'crng reseeded due to virtual machine fork'"
 
-# Each loop marks every turn in /turns, and stops at the first failure. Starting a program takes long
+# Each loop marks every turn in /turns, and stops at the first failure. Starting a program is slow
 # in the lab, so the shell sleeps by itself.
 BUSY = """
 mkdir /turns; mkfifo /never

@@ -64,8 +64,7 @@ static int install_read(struct bulk *bulk, unsigned slot, int result, struct vmm
     return ret ? ret : pager_install(bulk->pager, &bulk->stage, extent->first, extent->count, err);
 }
 
-/* Submits what is queued, and waits until `wanted` slots are free. After a failure it only waits.
- */
+/* Submits what is queued, and waits until `wanted` slots are free. After a failure, only waits. */
 static int reap(struct bulk *bulk, unsigned wanted, int ret, struct vmm_error *err)
 {
     while (bulk->free_count < wanted) {

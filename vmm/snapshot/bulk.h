@@ -1,5 +1,4 @@
-/* Installs a scattered set of a snapshot's pages, with many reads in flight. Control threads only.
- */
+/* Installs a scattered set of a snapshot's pages, with many reads in flight. Control only. */
 #pragma once
 
 #include "vmm/snapshot/image.h"

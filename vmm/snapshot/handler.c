@@ -19,7 +19,8 @@ struct handler_link {
 
 static char *describe_regions(const struct guest_memory *memory)
 {
-    json_int_t page_bytes = (json_int_t)(memory->layout.page_bytes * memory->layout.unit_pages);
+    json_int_t page_bytes =
+        (json_int_t)memory->layout.page_bytes * (json_int_t)memory->layout.unit_pages;
     json_t *list = json_array();
     char *text = NULL;
     int failed = 0;

@@ -166,7 +166,7 @@ struct cursor {
     struct image *image;
     uint64_t block;
     unsigned loaded, count;
-    struct {
+    struct found_block {
         struct layer *layer;
         const uint64_t *entries;
     } found[SNAPSHOT_MAX_CHAIN];
@@ -191,19 +191,24 @@ static int cursor_find(struct cursor *cursor, uint64_t page, struct layer **laye
     for (unsigned i = 0;; i++) {
         while (i == cursor->count && cursor->loaded < image->depth) {
             struct layer *next = image->layers[cursor->loaded++];
-            int ret = layer_block(next, cursor->block, &cursor->found[i].entries, err);
+            const uint64_t *entries;
+            int ret = layer_block(next, cursor->block, &entries, err);
 
             if (ret)
                 return ret;
-            cursor->found[i].layer = next;
-            cursor->count += cursor->found[i].entries != NULL;
+            if (entries)
+                cursor->found[cursor->count++] = (struct found_block){next, entries};
         }
-        *layer = i < cursor->count ? cursor->found[i].layer : image_root(image);
-        *entry =
-            i < cursor->count ? cursor->found[i].entries[page % TABLE_BLOCK_PAGES] : ENTRY_ZERO;
+        if (i >= cursor->count)
+            break;
+        *layer = cursor->found[i].layer;
+        *entry = cursor->found[i].entries[page % TABLE_BLOCK_PAGES];
         if (*entry != ENTRY_INHERITED)
             return 0;
     }
+    *layer = image_root(image);
+    *entry = ENTRY_ZERO;
+    return 0;
 }
 
 int image_entries(struct image *image, uint64_t first, uint64_t count, uint64_t *entries,

@@ -1,5 +1,4 @@
-/* A snapshot's whole memory: its own file over those of its bases. Any thread, once it is set up.
- */
+/* A snapshot's whole memory: its own file over those of its bases. Any thread, once set up. */
 #pragma once
 
 #include "vmm/snapshot/layer.h"
@@ -28,8 +27,7 @@ static inline struct layer *image_root(const struct image *image)
     return image->layers[image->depth - 1];
 }
 
-/* Says where the full snapshot's memory is, as `options` do. It must if the memory is kept apart.
- */
+/* Says where the full snapshot's memory is, as `options` do. They must if it is kept apart. */
 int image_set_memory(struct image *image, const struct vmm_restore *options, struct vmm_error *err);
 
 /* The entries of `count` pages, never ENTRY_INHERITED. */

@@ -1,5 +1,4 @@
-/* The snapshot job: decides which pages to look at, and gets them to the writer as of one instant.
- */
+/* The snapshot job: chooses the pages to look at, and gives the writer them as of one instant. */
 #include <stdlib.h>
 #include <sys/stat.h>
 
