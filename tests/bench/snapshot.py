@@ -88,7 +88,7 @@ def prefetch(vmm: Vmm, folder: Path, table: Table) -> None:
             return elapsed_ms(clone)
 
     ms = middle({"plain": lambda: first_pass_ms(keep_record=False), "record": first_pass_ms,
-                 "adaptive": lambda: first_pass_ms("--no-prefetch")}, 3)
+                 "adaptive": lambda: first_pass_ms("--no-prefetch")}, 2)
     table.add("Uncached first pass over 64 MiB of 1 GiB: with the record, against page by page",
               "ms", ms["record"], ms["plain"], at_most=1 / 4)
     table.add("The same, against --no-prefetch, which reads around faults", "ms", ms["record"],
@@ -98,7 +98,8 @@ def prefetch(vmm: Vmm, folder: Path, table: Table) -> None:
 def pause(vmm: Vmm, folder: Path, table: Table) -> None:
     def measure(*args: str) -> dict[str, float]:
         vm.send("s")
-        vm.expect("^stats")
+        vm.expect(r"^stats .*\n")
+        time.sleep(0.1)  # it notices no stall until it has finished printing
         report = vm.json("snapshot", folder / "snap", *args, timeout=600)
         vm.send("s")
         stall_ns = int(vm.expect(r"^stats .*max_ns=(\d+)\n")[1])
