@@ -118,7 +118,6 @@ def test_memory_on_both_sides_of_the_hole_survives(vmm, tmp_path):
         check(vmm, tmp_path / "two", "--load", load)
 
 
-@pytest.mark.arm64
 def test_a_chain_of_diffs_is_small_and_equals_a_full_snapshot(vmm, tmp_path):
     chain = [tmp_path / name for name in "abcd"]
     vm = start_workload(vmm, "size=6M,hot=2M,wait=1", memory="16M")
