@@ -60,7 +60,8 @@ def assert_all_loops_turn(vm):
 
 @pytest.mark.linux
 @pytest.mark.parametrize("generations", [
-    pytest.param(5, marks=[pytest.mark.arm64, pytest.mark.timeout(1800)]),
+    pytest.param(5, marks=pytest.mark.timeout(1800)),
+    pytest.param(5, marks=[pytest.mark.soak, pytest.mark.arm64], id="5-also-on-arm64"),
     pytest.param(100, marks=pytest.mark.soak)])
 def test_generations_with_a_busy_disk_and_a_sleeper_on_each_cpu(vmm, tmp_path, generations):
     disk = new_disk(tmp_path / "0.disk")
