@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "tests/unit/rig_fixture.h"
+#include "tests/unit/mock_fixture.h"
 
 #define SECTOR  512
 #define SECTORS (MIB / SECTOR)
@@ -19,21 +19,21 @@ static uint8_t pattern[16 * KIB], *data_in;
 
 static void start_disk(bool read_only)
 {
-    rig_init(&rig, VMM_DEVICE_DISK);
-    rig.disk.no_io_uring = plain;
-    rig.disk.read_only = read_only;
-    assert_ok(rig_create(&rig, &error));
-    rig_drive(&rig, 0);
+    mock_init(&mock, VMM_DEVICE_DISK);
+    mock.disk.no_io_uring = plain;
+    mock.disk.read_only = read_only;
+    assert_ok(mock_create(&mock, &error));
+    mock_drive(&mock, 0);
 }
 
 /* Returns where the status will be. The header is split, as the specification allows. */
 static uint8_t *submit(uint32_t type, uint64_t sector, const void *data, uint32_t length)
 {
     struct virtio_blk_outhdr header = {.type = type, .sector = sector};
-    struct rig_buffer buffers[] = {
+    struct mock_buffer buffers[] = {
         {&header, 3, NULL}, {(char *)&header + 3, 13, NULL}, {data, length, NULL}, {.length = 1}};
 
-    rig_add(&rig, 0, buffers, ARRAY_SIZE(buffers));
+    mock_add(&mock, 0, buffers, ARRAY_SIZE(buffers));
     data_in = buffers[2].host;
     return buffers[3].host;
 }
@@ -42,7 +42,7 @@ static uint8_t request(uint32_t type, uint64_t sector, const void *data, uint32_
 {
     uint8_t *status = submit(type, sector, data, length);
 
-    assert_int_equal(rig_take(&rig, 0, WAIT_MS), data ? 1 : length + 1);
+    assert_int_equal(mock_take(&mock, 0, WAIT_MS), data ? 1 : length + 1);
     return *status;
 }
 
@@ -57,14 +57,14 @@ static struct stat image_status(void)
 {
     struct stat status;
 
-    assert_int_equal(stat(rig.path, &status), 0);
+    assert_int_equal(stat(mock.path, &status), 0);
     return status;
 }
 
 static void data_goes_to_the_image_and_back(UNUSED void **state)
 {
     start_disk(false);
-    assert_int_equal(rig_read(&rig, VIRTIO_MMIO_CONFIG), SECTORS);
+    assert_int_equal(mock_read(&mock, VIRTIO_MMIO_CONFIG), SECTORS);
     assert_int_equal(request(VIRTIO_BLK_T_GET_ID, 0, NULL, VIRTIO_BLK_ID_BYTES), OK);
     assert_string_equal(data_in, "disk0");
     assert_int_equal(request(VIRTIO_BLK_T_OUT, 128, pattern, sizeof(pattern)), OK);
@@ -79,7 +79,7 @@ static void data_goes_to_the_image_and_back(UNUSED void **state)
     assert_int_equal(clear(VIRTIO_BLK_T_DISCARD, 0, SECTORS, 0), OK);
     assert_int_equal(image_status().st_blocks, 0);
 
-    rig_drive(&rig, FEATURE(VIRTIO_BLK_F_FLUSH));
+    mock_drive(&mock, FEATURE(VIRTIO_BLK_F_FLUSH));
     assert_int_equal(request(VIRTIO_BLK_T_OUT, 0, pattern, SECTOR), OK);
 }
 
@@ -96,7 +96,7 @@ static void nothing_outside_the_disk_can_be_reached(UNUSED void **state)
     assert_int_equal(request(99, 0, NULL, 0), VIRTIO_BLK_S_UNSUPP);
     assert_int_equal(image_status().st_size, MIB);
     assert_int_equal(image_status().st_blocks, 0);
-    rig_add(&rig, 0, &(struct rig_buffer){pattern, 16, NULL}, 1);
+    mock_add(&mock, 0, &(struct mock_buffer){pattern, 16, NULL}, 1);
     assert_needs_reset("status");
 }
 
@@ -114,16 +114,16 @@ static void a_transfer_that_ends_early_is_an_error(UNUSED void **state)
     uint8_t status;
 
     start_disk(false);
-    assert_int_equal(truncate(rig.path, 4 * KIB), 0);
+    assert_int_equal(truncate(mock.path, 4 * KIB), 0);
     assert_int_equal(request(VIRTIO_BLK_T_IN, 0, NULL, 8 * KIB), IOERR);
-    assert_non_null(strstr(rig.last_log, "cannot read the image"));
+    assert_non_null(strstr(mock.last_log, "cannot read the image"));
 
     getrlimit(RLIMIT_FSIZE, &before);
     setrlimit(RLIMIT_FSIZE, &(struct rlimit){8 * KIB, before.rlim_max});
     status = request(VIRTIO_BLK_T_OUT, 0, pattern, sizeof(pattern));
     setrlimit(RLIMIT_FSIZE, &before);
     assert_int_equal(status, IOERR);
-    assert_non_null(strstr(rig.last_log, "cannot write the image: File too large"));
+    assert_non_null(strstr(mock.last_log, "cannot write the image: File too large"));
 }
 
 static void requests_finish_once_wherever_a_save_falls(UNUSED void **state)
@@ -135,56 +135,56 @@ static void requests_finish_once_wherever_a_save_falls(UNUSED void **state)
         for (unsigned i = 0; i < 8; i++) {
             statuses[i] = submit(VIRTIO_BLK_T_OUT, i, pattern + round + i * SECTOR, SECTOR);
             if (i == round % 10)
-                loop_run_once(rig.env.loop, 0);
+                loop_run_once(mock.env.loop, 0);
         }
-        assert_ok(rig_migrate(&rig, &error));
+        assert_ok(mock_migrate(&mock, &error));
         for (unsigned i = 0; i < 8; i++)
-            assert_int_equal(rig_take(&rig, 0, WAIT_MS), 1);
+            assert_int_equal(mock_take(&mock, 0, WAIT_MS), 1);
         for (unsigned i = 0; i < 8; i++)
             assert_int_equal(*statuses[i], OK);
         assert_int_equal(request(VIRTIO_BLK_T_IN, 0, NULL, 8 * SECTOR), OK);
         assert_memory_equal(data_in, pattern + round, 8 * SECTOR);
     }
     submit(VIRTIO_BLK_T_FLUSH, 0, NULL, 0);
-    loop_run_once(rig.env.loop, 0);
-    rig_drive(&rig, 0);
-    assert_int_equal(rig_take(&rig, 0, 20), -1);
+    loop_run_once(mock.env.loop, 0);
+    mock_drive(&mock, 0);
+    assert_int_equal(mock_take(&mock, 0, 20), -1);
 }
 
 static void the_lock_has_one_owner_at_a_time(UNUSED void **state)
 {
-    struct rig other;
+    struct mock other;
 
     start_disk(false);
-    rig_init(&other, VMM_DEVICE_DISK);
-    other.disk.path = rig.path;
+    mock_init(&other, VMM_DEVICE_DISK);
+    other.disk.path = mock.path;
     other.disk.read_only = true;
-    assert_refused(rig_create(&other, &error), "is locked");
-    assert_ok(devices_set_disk_path(rig.devices, "disk0", rig.path, &error));
+    assert_refused(mock_create(&other, &error), "is locked");
+    assert_ok(devices_set_disk_path(mock.devices, "disk0", mock.path, &error));
     assert_refused(devices_claim(other.devices, &error), "is locked");
-    assert_ok(devices_release(rig.devices, &error));
+    assert_ok(devices_release(mock.devices, &error));
     assert_ok(devices_claim(other.devices, &error));
-    assert_refused(devices_claim(rig.devices, &error), "is locked");
-    rig_free(&other);
-    assert_ok(devices_claim(rig.devices, &error));
+    assert_refused(devices_claim(mock.devices, &error), "is locked");
+    mock_free(&other);
+    assert_ok(devices_claim(mock.devices, &error));
 }
 
 static void a_target_must_have_the_same_disk(UNUSED void **state)
 {
     start_disk(false);
-    rig.disk.read_only = true;
-    assert_refused(rig_migrate(&rig, &error), "cannot be read-only");
-    rig.disk.id = "other";
-    assert_refused(rig_migrate(&rig, &error), "no disk 'other'");
-    rig.config.disk_count = 0;
-    assert_refused(rig_migrate(&rig, &error), "give --disk or --same-paths");
-    rig.config.same_paths = true;
-    assert_int_equal(truncate(rig.path, 2 * MIB), 0);
-    assert_refused(rig_migrate(&rig, &error), "has 2097152");
+    mock.disk.read_only = true;
+    assert_refused(mock_migrate(&mock, &error), "cannot be read-only");
+    mock.disk.id = "other";
+    assert_refused(mock_migrate(&mock, &error), "no disk 'other'");
+    mock.config.disk_count = 0;
+    assert_refused(mock_migrate(&mock, &error), "give --disk or --same-paths");
+    mock.config.same_paths = true;
+    assert_int_equal(truncate(mock.path, 2 * MIB), 0);
+    assert_refused(mock_migrate(&mock, &error), "has 2097152");
 
-    assert_ok(devices_set_disk_path(rig.devices, "disk0", rig.path, &error));
-    assert_ok(rig_migrate(&rig, &error));
-    assert_int_equal(rig_read(&rig, VIRTIO_MMIO_INTERRUPT_STATUS), VIRTIO_MMIO_INT_CONFIG);
+    assert_ok(devices_set_disk_path(mock.devices, "disk0", mock.path, &error));
+    assert_ok(mock_migrate(&mock, &error));
+    assert_int_equal(mock_read(&mock, VIRTIO_MMIO_INTERRUPT_STATUS), VIRTIO_MMIO_INT_CONFIG);
     assert_int_equal(request(VIRTIO_BLK_T_IN, SECTORS, NULL, SECTOR), OK);
 }
 
@@ -193,27 +193,27 @@ static void a_limit_holds_requests_back_until_it_is_lifted(UNUSED void **state)
     struct vmm_rate_limit limit = {.operations = {.capacity = 1, .refill_ms = 3600000}};
 
     start_disk(false);
-    assert_ok(devices_set_limits(rig.devices, VMM_DEVICE_DISK, "disk0", &limit, NULL, &error));
+    assert_ok(devices_set_limits(mock.devices, VMM_DEVICE_DISK, "disk0", &limit, NULL, &error));
     assert_int_equal(request(VIRTIO_BLK_T_IN, 0, NULL, SECTOR), OK);
     submit(VIRTIO_BLK_T_IN, 0, NULL, SECTOR);
-    assert_int_equal(rig_take(&rig, 0, 20), -1);
+    assert_int_equal(mock_take(&mock, 0, 20), -1);
     limit.operations.refill_ms = 10;
-    assert_ok(devices_set_limits(rig.devices, VMM_DEVICE_DISK, "disk0", &limit, NULL, &error));
-    assert_int_equal(rig_take(&rig, 0, WAIT_MS), SECTOR + 1);
+    assert_ok(devices_set_limits(mock.devices, VMM_DEVICE_DISK, "disk0", &limit, NULL, &error));
+    assert_int_equal(mock_take(&mock, 0, WAIT_MS), SECTOR + 1);
     assert_int_equal(request(VIRTIO_BLK_T_IN, 0, NULL, SECTOR), OK);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        rig_test(data_goes_to_the_image_and_back),
-        rig_test(nothing_outside_the_disk_can_be_reached),
-        rig_test(a_read_only_disk_refuses_changes),
-        rig_test(a_transfer_that_ends_early_is_an_error),
-        rig_test(requests_finish_once_wherever_a_save_falls),
-        rig_test(the_lock_has_one_owner_at_a_time),
-        rig_test(a_target_must_have_the_same_disk),
-        rig_test(a_limit_holds_requests_back_until_it_is_lifted),
+        mock_test(data_goes_to_the_image_and_back),
+        mock_test(nothing_outside_the_disk_can_be_reached),
+        mock_test(a_read_only_disk_refuses_changes),
+        mock_test(a_transfer_that_ends_early_is_an_error),
+        mock_test(requests_finish_once_wherever_a_save_falls),
+        mock_test(the_lock_has_one_owner_at_a_time),
+        mock_test(a_target_must_have_the_same_disk),
+        mock_test(a_limit_holds_requests_back_until_it_is_lifted),
     };
     int failed;
 

@@ -5,14 +5,14 @@
 #include <unistd.h>
 
 #include "devices/vsock/stream.h"
-#include "tests/unit/rig_fixture.h"
+#include "tests/unit/mock_fixture.h"
 #include "vmm/base/file.h"
 
 #define OP(name)   VIRTIO_VSOCK_OP_##name
 #define HEADER     sizeof(struct virtio_vsock_hdr)
 #define GUEST_PORT 52
 #define CHUNK      4096
-#define RX_GPA (RIG_HEAP_GPA - 2 * CHUNK)
+#define RX_GPA     (MOCK_HEAP_GPA - 2 * CHUNK)
 
 enum {
     RX,
@@ -25,7 +25,7 @@ static bool buffer_given;
 
 static void start_vsock(void)
 {
-    start_rig(VMM_DEVICE_VSOCK);
+    start_mock(VMM_DEVICE_VSOCK);
     outgoing = (struct virtio_vsock_hdr){.src_cid = 3,
                                          .dst_cid = 2,
                                          .src_port = GUEST_PORT,
@@ -36,29 +36,30 @@ static void start_vsock(void)
 
 static void offer(uint16_t op, uint32_t flags, const void *data, uint32_t length)
 {
-    struct rig_buffer buffers[] = {{&outgoing, HEADER, NULL}, {data, length, NULL}};
+    struct mock_buffer buffers[] = {{&outgoing, HEADER, NULL}, {data, length, NULL}};
 
     outgoing.op = op;
     outgoing.flags = flags;
     outgoing.len = length;
-    rig_add(&rig, TX, buffers, data ? 2 : 1);
+    mock_add(&mock, TX, buffers, data ? 2 : 1);
 }
 
 static void guest_sends(uint16_t op, uint32_t flags, const void *data, uint32_t length)
 {
     offer(op, flags, data, length);
-    assert_int_equal(rig_take(&rig, TX, WAIT_MS), 0);
+    assert_int_equal(mock_take(&mock, TX, WAIT_MS), 0);
 }
 
 /* The next packet, or NULL. */
 static const struct virtio_vsock_hdr *guest_polls(void)
 {
-    rig.queues[RX].ring.desc[0] = (struct vring_desc){RX_GPA, HEADER + CHUNK, VRING_DESC_F_WRITE, 0};
+    mock.queues[RX].ring.desc[0] =
+        (struct vring_desc){RX_GPA, HEADER + CHUNK, VRING_DESC_F_WRITE, 0};
     if (!buffer_given)
-        rig_offer(&rig, RX, 0);
-    assert_true(rig_settle(&rig));
-    buffer_given = rig_take(&rig, RX, 0) < 0;
-    return buffer_given ? NULL : (const struct virtio_vsock_hdr *)(rig.ram + RX_GPA);
+        mock_offer(&mock, RX, 0);
+    assert_true(mock_settle(&mock));
+    buffer_given = mock_take(&mock, RX, 0) < 0;
+    return buffer_given ? NULL : (const struct virtio_vsock_hdr *)(mock.ram + RX_GPA);
 }
 
 static const struct virtio_vsock_hdr *guest_gets(uint16_t op)
@@ -79,7 +80,7 @@ static void host_reads(int fd, const char *expected)
 
 static int host_calls(const char *greeting)
 {
-    int fd = unix_connect(rig.path, 0, &error);
+    int fd = unix_connect(mock.path, 0, &error);
 
     assert_ok(fd);
     assert_ok(write_all(fd, greeting, strlen(greeting)));
@@ -119,9 +120,9 @@ static void the_host_sends_within_credit_and_may_half_close(UNUSED void **state)
 
 static void a_bad_greeting_or_a_refusal_closes_the_socket(UNUSED void **state)
 {
-    static const char *const greetings[] = {
-        "\n",           "CONNECT\n",           "CONNECT -1\n", "CONNECT 4294967296\n",
-        "CONNECT 5x\n", "CONNECT 00000000000000000000000052\n"};
+    static const char *const greetings[] = {"\n",           "CONNECT\n",
+                                            "CONNECT -1\n", "CONNECT 4294967296\n",
+                                            "CONNECT 5x\n", "CONNECT 00000000000000000000000052\n"};
     int fd;
     char byte;
 
@@ -142,10 +143,10 @@ static void a_bad_greeting_or_a_refusal_closes_the_socket(UNUSED void **state)
 
 static void the_guest_reaches_only_the_sockets_beside_the_path(UNUSED void **state)
 {
-    char path[sizeof(rig.path) + 4];
+    char path[sizeof(mock.path) + 4];
 
     start_vsock();
-    snprintf(path, sizeof(path), "%s_7", rig.path);
+    snprintf(path, sizeof(path), "%s_7", mock.path);
     int listener = unix_listen(path, &error);
 
     outgoing.dst_port = 8;
@@ -189,11 +190,11 @@ static void a_guest_that_ignores_credit_is_reset_and_no_earlier_byte_is_lost(UNU
     }
     assert_true(4 * sent > STREAM_WINDOW_BYTES);
     for (word = 0; word < sent - ARRAY_SIZE(chunk); word += ARRAY_SIZE(chunk)) {
-        assert_true(rig_settle(&rig));
+        assert_true(mock_settle(&mock));
         assert_ok(read_exact(fd, chunk, CHUNK));
         assert_int_equal(chunk[ARRAY_SIZE(chunk) - 1], word + ARRAY_SIZE(chunk) - 1);
     }
-    assert_true(rig_settle(&rig));
+    assert_true(mock_settle(&mock));
     host_reads(fd, "");
     close(fd);
 }
@@ -207,8 +208,8 @@ static void a_guest_that_takes_no_replies_is_made_to_wait(UNUSED void **state)
         outgoing.dst_port = ++offered;
         offer(OP(RW), 0, NULL, 0);
         assert_true(offered < 5000);
-    } while (rig_take(&rig, TX, 0) == 0);
-    assert_ok(rig_migrate(&rig, &error));
+    } while (mock_take(&mock, TX, 0) == 0);
+    assert_ok(mock_migrate(&mock, &error));
     while (offered--)
         guest_gets(OP(RST));
     assert_null(guest_polls());
@@ -216,27 +217,27 @@ static void a_guest_that_takes_no_replies_is_made_to_wait(UNUSED void **state)
 
 static void new_streams_wait_until_the_guest_has_reset_the_old(UNUSED void **state)
 {
-    struct rig_buffer event = {.length = sizeof(struct virtio_vsock_event)};
+    struct mock_buffer event = {.length = sizeof(struct virtio_vsock_event)};
 
     start_vsock();
-    rig_add(&rig, EVENTS, &event, 1);
+    mock_add(&mock, EVENTS, &event, 1);
     int old = guest_accepts(host_calls("CONNECT 52\n"));
     uint32_t old_port = outgoing.dst_port;
 
-    assert_ok(rig_migrate(&rig, &error));
+    assert_ok(mock_migrate(&mock, &error));
     host_reads(old, "");
-    assert_int_equal(rig_take(&rig, EVENTS, 0), event.length);
+    assert_int_equal(mock_take(&mock, EVENTS, 0), event.length);
     assert_true(is_all_zero(event.host, event.length));
-    assert_ok(rig_migrate(&rig, &error));
+    assert_ok(mock_migrate(&mock, &error));
 
     int fd = host_calls("CONNECT 52\n");
 
     assert_null(guest_polls());
-    rig_add(&rig, EVENTS, &event, 1);
+    mock_add(&mock, EVENTS, &event, 1);
     assert_int_equal(guest_gets(OP(RST))->src_port, old_port);
     guest_accepts(fd);
     assert_int_not_equal(outgoing.dst_port, old_port);
-    assert_int_equal(rig_take(&rig, EVENTS, 0), -1);
+    assert_int_equal(mock_take(&mock, EVENTS, 0), -1);
     close(old);
     close(fd);
 }
@@ -248,15 +249,15 @@ static void a_save_leaves_streams_alone_and_a_halt_ends_them(UNUSED void **state
     start_vsock();
     int fd = guest_accepts(host_calls("CONNECT 52\n"));
 
-    rig_save(&rig, &shape, &saved);
+    mock_save(&mock, &shape, &saved);
     state_free(shape);
     state_free(saved);
     assert_ok(write_all(fd, "x", 1));
     assert_null(guest_polls());
-    devices_resume(rig.devices);
+    devices_resume(mock.devices);
     assert_int_equal(guest_gets(OP(RW))->len, 1);
-    devices_halt(rig.devices);
-    assert_true(rig_settle(&rig));
+    devices_halt(mock.devices);
+    assert_true(mock_settle(&mock));
     host_reads(fd, "");
     close(fd);
 }
@@ -264,13 +265,13 @@ static void a_save_leaves_streams_alone_and_a_halt_ends_them(UNUSED void **state
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        rig_test(the_host_sends_within_credit_and_may_half_close),
-        rig_test(a_bad_greeting_or_a_refusal_closes_the_socket),
-        rig_test(the_guest_reaches_only_the_sockets_beside_the_path),
-        rig_test(a_guest_that_ignores_credit_is_reset_and_no_earlier_byte_is_lost),
-        rig_test(a_guest_that_takes_no_replies_is_made_to_wait),
-        rig_test(new_streams_wait_until_the_guest_has_reset_the_old),
-        rig_test(a_save_leaves_streams_alone_and_a_halt_ends_them),
+        mock_test(the_host_sends_within_credit_and_may_half_close),
+        mock_test(a_bad_greeting_or_a_refusal_closes_the_socket),
+        mock_test(the_guest_reaches_only_the_sockets_beside_the_path),
+        mock_test(a_guest_that_ignores_credit_is_reset_and_no_earlier_byte_is_lost),
+        mock_test(a_guest_that_takes_no_replies_is_made_to_wait),
+        mock_test(new_streams_wait_until_the_guest_has_reset_the_old),
+        mock_test(a_save_leaves_streams_alone_and_a_halt_ends_them),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -12,17 +12,17 @@
 #include "devices/virtio/virtio.h"
 #include "vmm/base/util.h"
 
-#define RIG_MEMORY_BYTES (2 * MIB)
-#define RIG_RING_BYTES   (16 * KIB) /* for each queue, from address 0 */
-#define RIG_HEAP_GPA     (128 * KIB)
-#define RIG_QUEUE_SIZE   64
+#define MOCK_MEMORY_BYTES (2 * MIB)
+#define MOCK_RING_BYTES   (16 * KIB) /* for each queue, from address 0 */
+#define MOCK_HEAP_GPA     (128 * KIB)
+#define MOCK_QUEUE_SIZE   64
 
-struct rig_queue {
+struct mock_queue {
     struct vring ring;
     uint16_t next_desc, seen_used;
 };
 
-struct rig {
+struct mock {
     struct device_env env;
     struct log log;
     struct devices *devices;
@@ -37,55 +37,55 @@ struct rig {
     struct device_slot slots[SLOT_GENERATION_ID + 1];
     struct bus_handler registers;
     int acknowledged_fd;
-    struct rig_queue queues[VIRTIO_MAX_QUEUES];
+    struct mock_queue queues[VIRTIO_MAX_QUEUES];
     uint64_t heap_gpa;
     unsigned log_lines;
     char last_log[512];
 };
 
-/* A buffer that the device reads, or with NULL `data` writes. rig_add() fills in `host`. */
-struct rig_buffer {
+/* A buffer that the device reads, or with NULL `data` writes. mock_add() fills in `host`. */
+struct mock_buffer {
     const void *data;
     uint32_t length;
     uint8_t *host;
 };
 
 /* The host's end of the latest tap, and the offloads last set on it. */
-extern int rig_wire;
-extern unsigned rig_offloads;
+extern int mock_wire;
+extern unsigned mock_offloads;
 
-/* Fills in a configuration with one device, which may be adjusted before rig_create(). */
-void rig_init(struct rig *rig, enum vmm_device_kind kind);
-void rig_free(struct rig *rig);
+/* Fills in a configuration with one device, which may be adjusted before mock_create(). */
+void mock_init(struct mock *mock, enum vmm_device_kind kind);
+void mock_free(struct mock *mock);
 
 /* Creates, claims and resumes the devices. */
-int rig_create(struct rig *rig, struct vmm_error *err);
+int mock_create(struct mock *mock, struct vmm_error *err);
 
 /* Pauses and saves. The states are ready for reading. */
-void rig_save(struct rig *rig, struct state **shape, struct state **state);
+void mock_save(struct mock *mock, struct state **shape, struct state **state);
 
 /* Replaces the devices with loaded ones, on the same memory, and frees the states. */
-int rig_load(struct rig *rig, struct state *shape, struct state *state, struct vmm_error *err);
-int rig_migrate(struct rig *rig, struct vmm_error *err);
+int mock_load(struct mock *mock, struct state *shape, struct state *state, struct vmm_error *err);
+int mock_migrate(struct mock *mock, struct vmm_error *err);
 
-uint32_t rig_read(struct rig *rig, uint64_t offset);
-void rig_write(struct rig *rig, uint64_t offset, uint32_t value);
+uint32_t mock_read(struct mock *mock, uint64_t offset);
+void mock_write(struct mock *mock, uint64_t offset, uint32_t value);
 
 /* Resets the device and sets it up with all of its features but `refused`. */
-void rig_drive(struct rig *rig, uint64_t refused);
+void mock_drive(struct mock *mock, uint64_t refused);
 
 /* Buffers come from a heap that wraps around. */
-uint64_t rig_alloc(struct rig *rig, uint32_t length);
+uint64_t mock_alloc(struct mock *mock, uint32_t length);
 
 /* Makes a chain available, and rings if the device has asked for that. */
-void rig_add(struct rig *rig, unsigned queue, struct rig_buffer *buffers, unsigned count);
-void rig_offer(struct rig *rig, unsigned queue, uint16_t head);
+void mock_add(struct mock *mock, unsigned queue, struct mock_buffer *buffers, unsigned count);
+void mock_offer(struct mock *mock, unsigned queue, uint16_t head);
 
 /* Runs the loop until it is idle. False if it never is. */
-bool rig_settle(struct rig *rig);
+bool mock_settle(struct mock *mock);
 
 /* Runs the loop until a chain is used, and returns the bytes written; -1 after the time. */
-int64_t rig_take(struct rig *rig, unsigned queue, int timeout_ms);
+int64_t mock_take(struct mock *mock, unsigned queue, int timeout_ms);
 
 /* Destroys the devices and wipes memory. True if they had let go of all of it. */
-bool rig_all_released(struct rig *rig);
+bool mock_all_released(struct mock *mock);
