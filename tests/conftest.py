@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import pytest
 
 from harness import ARCH, IN_LAB, TIMEOUT_S, Vmm
+from harness.devices import root_disk
 from harness.host import boots_linux, has_kvm
 
 _VMM = pytest.StashKey[Vmm]()
@@ -49,6 +51,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             for place in _places(item):
                 by_place.setdefault(place, []).append(item.nodeid)
         plan.write_text(json.dumps(by_place))
+        # It needs the network, which the lab lacks.
+        if any("debian_disk" in getattr(item, "fixturenames", ()) for item in wanted):
+            root_disk()
     config.hook.pytest_deselected(items=list(set(items) - set(wanted)))
     items[:] = wanted
 
@@ -80,6 +85,14 @@ def vmm(request: pytest.FixtureRequest) -> Iterator[Vmm]:
     with Vmm() as executable:
         request.node.stash[_VMM] = executable
         yield executable
+
+
+@pytest.fixture
+def debian_disk(tmp_path: Path) -> Iterator[Path]:
+    """A private copy of a Debian root disk."""
+    subprocess.run(["cp", "--sparse=always", root_disk(), tmp_path / "debian"], check=True)
+    yield tmp_path / "debian"
+    (tmp_path / "debian").unlink()
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -29,7 +29,7 @@ poweroff -f
 """
 
 
-def _with_libraries(programs: Iterable[str | Path]) -> dict[str, Path]:
+def with_libraries(programs: Iterable[str | Path]) -> dict[str, Path]:
     files = {}
     for program in programs:
         if not (path := shutil.which(program)):
@@ -53,7 +53,7 @@ def initramfs(script: str, *, modules: Iterable[str] = (), programs: Iterable[st
         "script": textwrap.dedent(script),
         "bin/busybox": Path("/bin/busybox"),
         **{f"modules/{path.name}": path for path in module_files},
-        **_with_libraries(programs),
+        **with_libraries(programs),
         **(files or {}),
     }
     inputs = {name: (str(item), item.stat().st_size, item.stat().st_mtime_ns)

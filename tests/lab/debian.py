@@ -25,7 +25,7 @@ def run(*command: str | Path, cwd: Path | None = None) -> str:
     return done.stdout
 
 
-def _sources(suite: str) -> str:
+def sources(suite: str) -> str:
     """A source list for `suite` on the mirrors that this machine already uses."""
     release = platform.freedesktop_os_release().get("VERSION_CODENAME", "")
     listing = run("apt-get", "indextargets", "--no-release-info", "--format",
@@ -51,7 +51,7 @@ class Archive:
         (self._debs / "partial").mkdir(parents=True)
         (state / "lists/partial").mkdir(parents=True)
         (state / "status").touch()
-        (state / "sources.list").write_text(_sources(suite))
+        (state / "sources.list").write_text(sources(suite))
         self._options = [f"-o{option}" for option in (
             f"Dir::State={state}", f"Dir::State::status={state}/status", f"Dir::Cache={state}",
             f"Dir::Etc::sourcelist={state}/sources.list", "Dir::Etc::sourceparts=-",
