@@ -168,7 +168,7 @@ int mock_create(struct mock *mock, struct vmm_error *err)
 
 static struct state *reopen(struct state *written)
 {
-    struct state *state;
+    struct state *state = NULL;
     const void *data;
     size_t length;
 
