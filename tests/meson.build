@@ -23,3 +23,7 @@ test_support = static_library('test-support', support_sources,
   include_directories: includes, dependencies: test_deps, c_args: test_args, install: false)
 subdir('unit')
 subdir('fuzz')
+
+if not get_option('fuzz')
+  executable('streams', 'lab/streams.c', link_args: ['-static', '-s'], override_options: 'b_sanitize=none')
+endif

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lab.debian import BASE_SUITE, run, sources
-from lab.paths import ARCH, IN_LAB, LabError, cached
+from lab.paths import ARCH, IN_LAB, LabError, build_dir, cached
 
 from .api import connect
 from .linux import with_libraries
@@ -30,9 +30,14 @@ def blank_disk(path: Path, size_mib: int) -> Path:
     return path
 
 
+def streams() -> dict[str, Path]:
+    """The `files` that put tests/lab/streams.c in a guest."""
+    return {"usr/bin/streams": build_dir() / "tests/streams"}
+
+
 def tools_disk() -> Path:
-    """A read-only image with this system's fio and socat, which are too large for an initramfs."""
-    files = with_libraries(["fio", "socat"])
+    """A read-only image with this system's fio, which is too large for an initramfs."""
+    files = with_libraries(["fio"])
 
     def make(folder: Path) -> None:
         with tempfile.TemporaryDirectory() as root:

@@ -105,6 +105,7 @@ void mock_init(struct mock *mock, enum vmm_device_kind kind)
         .log = {note_log, mock},
         .folder = "/dev/shm/vmm-mock-XXXXXX",
         .heap_gpa = MOCK_HEAP_GPA,
+        .heap_top_gpa = MOCK_HEAP_GPA + 1,
     };
     require(!memory_create(&paging, &region, 1, &mock->env.memory, NULL));
     require(!loop_create(&mock->env.loop, NULL) && mkdtemp(mock->folder));
@@ -122,15 +123,16 @@ static void destroy_devices(struct mock *mock)
     mock->devices = NULL;
 }
 
+/* A held page survives a discard. Touching pages is slow, so only those given out are tried. */
 bool mock_all_released(struct mock *mock)
 {
     size_t page_bytes = host_page_bytes();
 
     destroy_devices(mock);
-    for (size_t gpa = 0; gpa < MOCK_MEMORY_BYTES; gpa += page_bytes)
+    for (size_t gpa = 0; gpa < mock->heap_top_gpa; gpa += page_bytes)
         mock->ram[gpa] = 1;
     require(!memory_discard(mock->env.memory, 0, MOCK_MEMORY_BYTES));
-    for (size_t gpa = 0; gpa < MOCK_MEMORY_BYTES; gpa += page_bytes)
+    for (size_t gpa = 0; gpa < mock->heap_top_gpa; gpa += page_bytes)
         if (mock->ram[gpa])
             return false;
     return true;
@@ -265,6 +267,7 @@ uint64_t mock_alloc(struct mock *mock, uint32_t length)
     uint64_t gpa = mock->heap_gpa + length > MOCK_MEMORY_BYTES ? MOCK_HEAP_GPA : mock->heap_gpa;
 
     mock->heap_gpa = align_up(gpa + length, sizeof(struct vring_desc));
+    mock->heap_top_gpa = max_u64(mock->heap_top_gpa, mock->heap_gpa);
     return gpa;
 }
 

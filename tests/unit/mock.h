@@ -38,7 +38,7 @@ struct mock {
     struct bus_handler registers;
     int acknowledged_fd;
     struct mock_queue queues[VIRTIO_MAX_QUEUES];
-    uint64_t heap_gpa;
+    uint64_t heap_gpa, heap_top_gpa;
     unsigned log_lines;
     char last_log[512];
 };

@@ -95,8 +95,6 @@ static const struct rule allowed[] = {
     ALWAYS(DEVICE, "epoll_wait epoll_pwait epoll_ctl timerfd_settime fdatasync connect accept4"),
     WHEN(DEVICE, "socket", 0, AF_UNIX),
     IOCTL(DEVICE, TUNSETOFFLOAD),
-    IOCTL(DEVICE, BLKDISCARD),
-    IOCTL(DEVICE, BLKZEROOUT),
 
     ALWAYS(PAGER, "splice vmsplice sendfile getsockopt"),
     IOCTL(PAGER, SIOCOUTQ),
@@ -138,9 +136,6 @@ static const struct rule allowed[] = {
     IOCTL(CONTROL, TUNSETIFF),
     IOCTL(CONTROL, TUNSETVNETHDRSZ),
     IOCTL(CONTROL, SIOCGIFINDEX),
-    IOCTL(CONTROL, BLKGETSIZE64),
-    IOCTL(CONTROL, BLKSSZGET),
-    IOCTL(CONTROL, BLKFLSBUF),
     IOCTL(CONTROL, FICLONE),
 };
 
