@@ -267,7 +267,7 @@ static bool give_notice(struct vsock *vsock)
     }
     if (vsock->notice == NOTICE_NONE)
         return true;
-    if (vsock->virtio.loaded)
+    if (!vsock->notice_deadline_ns)
         vsock->notice_deadline_ns = deadline_after_ms(EVENT_TIMEOUT_MS);
     if (queue_listen(queue) != vsock->event_count || monotonic_ns() >= vsock->notice_deadline_ns)
         vsock->notice = NOTICE_NONE;
@@ -310,6 +310,7 @@ static void idle(struct virtio *device)
 {
     struct vsock *vsock = vsock_of(device);
 
+    vsock->notice_deadline_ns = 0; /* a pause does not count against the driver */
     loop_watch(device->env->loop, &vsock->listener, 0);
     for (unsigned i = 0; i < vsock->stream_count; i++)
         loop_watch(device->env->loop, &vsock->streams[i]->socket, 0);
