@@ -20,6 +20,11 @@ SERVE = """
     stty -echo; echo serving
     while read -r line; do eval "$line"; echo "status $?"; done
 """
+# Under emulation, udev takes most of a boot, and longer than systemd would wait for a device.
+WITHOUT_UDEV = "systemd.wants=console-getty.service " + " ".join(
+    f"systemd.mask={name}.service" for name in (
+        "systemd-udevd", "systemd-udev-trigger", "serial-getty@ttyS0", "getty@tty1", "getty-static",
+        "modprobe@", "e2scrub_reap"))
 
 
 def boot(vmm, *args, modules=(), setup=""):
@@ -168,7 +173,10 @@ def test_vsock_through_pauses_and_saves_under_churn(vmm, tmp_path, saves):
 
 @pytest.mark.linux
 @pytest.mark.x86
-def test_a_debian_root_disk_boots_to_a_login_and_powers_off_clean(vmm, debian_disk):
+@pytest.mark.parametrize("options", [
+    pytest.param(WITHOUT_UDEV, id="trimmed"),
+    pytest.param("systemd.default_device_timeout_sec=0", id="whole", marks=pytest.mark.soak)])
+def test_a_debian_root_disk_boots_to_a_login_and_powers_off_clean(vmm, debian_disk, options):
     # Debian's kernel has the virtio drivers as modules, so it needs an initramfs to find the disk.
     order = " ".join(path.name for path in stock_kernel().module_files(VIRTIO))
     initrd = initramfs("", modules=VIRTIO, files={"init": f"""#!/bin/busybox sh
@@ -178,9 +186,8 @@ def test_a_debian_root_disk_boots_to_a_login_and_powers_off_clean(vmm, debian_di
         /bin/busybox mount -t ext4 /dev/vda /new
         exec /bin/busybox switch_root /new /sbin/init
         """})
-    # Under emulation, udev can take longer to find the serial port than systemd would wait.
     vm = vmm.run("--kernel", stock_kernel().uncompressed, "--initrd", initrd, "--disk", debian_disk,
-                 "--cmdline", f"{CMDLINE} systemd.default_device_timeout_sec=0")
+                 "--cmdline", f"{CMDLINE} {options}")
     vm.expect("debian login: ")
     vm.send("root\n")
     vm.expect("root@debian:~# ")

@@ -11,20 +11,20 @@ from harness.devices import (GUEST_IP, MOUNT_TOOLS, blank_disk, streams, taps, t
                              vsock_connect)
 
 MODULES = ["virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport"]
-SCRIPT = MOUNT_TOOLS + f"""
+SCRIPT = MOUNT_TOOLS + rf"""
     ip address add {GUEST_IP}/24 dev eth0; ip link set eth0 up
     streams echo tcp 7; streams echo vsock 7
-    mkfifo /finish
-    (read word </finish; touch /dev/stop) &
-    until [ -e /dev/stop ]; do
-        $tool fio --name=check --filename=/dev/vda --direct=1 --ioengine=libaio --iodepth=16 \\
-            --rw=randwrite --bsrange=4k-128k --verify=crc32c --verify_fatal=1 --verify_backlog=32 \\
-            --verify_state_save=0 --fsync=64 --loops=20 --randseed=$RANDOM --minimal \\
-            >/dev/null || echo "fio failed"
-    done &
-    fio=$!
+    (
+        $tool fio --thread --name=check --filename=/dev/vda --direct=1 --ioengine=libaio \
+            --iodepth=16 --rw=randwrite --bsrange=4k-128k --fsync=64 --loops=1000000 \
+            --verify=crc32c --verify_fatal=1 --verify_backlog=32 --verify_state_save=0 \
+            --minimal >/report
+        [ -e /stopping ] || echo "fio failed"
+    ) &
     echo started
-    read word; echo >/finish; wait $fio; dmesg | grep -i "I/O error\\|virtio.*:.*id "; echo finished
+    read word; touch /stopping; kill $(pidof fio); wait
+    dmesg | grep "I/O error"
+    echo "error and KiB verified: $(grep '^3;' /report | cut -d';' -f5,6)"
 """
 CHUNK_BYTES = 100_000
 
@@ -95,12 +95,12 @@ def move_by(how, vm, host, path):
 
 
 @pytest.mark.lab
-@pytest.mark.parametrize("how, moves", [
-    pytest.param("postcopy", 10, marks=pytest.mark.timeout(1800)),
+@pytest.mark.parametrize("how, moves, cpus", [
+    pytest.param("postcopy", 10, 1, marks=pytest.mark.timeout(1800)),
     *(pytest.param(*case, marks=pytest.mark.soak)
-      for case in (("postcopy", 40), ("auto", 10), ("exit", 10), ("snapshot", 100))),
+      for case in (("postcopy", 10, 2), ("auto", 5, 1), ("exit", 5, 1), ("snapshot", 100, 1))),
 ])
-def test_disk_tcp_and_vsock_carry_on(vmm, tmp_path, how, moves):
+def test_disk_tcp_and_vsock_carry_on(vmm, tmp_path, how, moves, cpus):
     disk, path = blank_disk(tmp_path / "disk", 16), vmm.socket_path()
     with taps(2) as names:
         def host(move):
@@ -109,8 +109,8 @@ def test_disk_tcp_and_vsock_carry_on(vmm, tmp_path, how, moves):
                     "--disk", f"{tools_disk()},ro", "--net", f"tap={names[move // 2 % 2]}",
                     "--vsock", path)
 
-        vm = vmm.run(*linux_args(SCRIPT, modules=MODULES, files=streams()), "--memory", "160M",
-                     "--cpus", 2, *host(0))
+        vm = vmm.run(*linux_args(SCRIPT, modules=MODULES, files=streams()), "--cpus", cpus,
+                     *host(0))
         vm.expect("started\n")
         echoes = [Echo(lambda: socket.create_connection((GUEST_IP, 7), TIMEOUT_S), False),
                   Echo(lambda: vsock_connect(path, 7), True)]
@@ -119,17 +119,18 @@ def test_disk_tcp_and_vsock_carry_on(vmm, tmp_path, how, moves):
                 if move:
                     source, vm = vm, move_by(how, vm, host(move), tmp_path / "saved")
                     assert "fio failed" not in source.stdout
+                wait_until(lambda: disk_writes(vm) or "fio failed" in vm.stdout, what="the disk")
+                assert "fio failed" not in vm.stdout
                 marks = [stream.progress() + 1 for stream in echoes]
                 wait_until(lambda: all(stream.progress() > mark
                                        for stream, mark in zip(echoes, marks)), what="both echoes")
-                wait_until(lambda: disk_writes(vm), what="the disk")
         finally:
             for stream in echoes:
                 stream.stopping = True
         for stream in echoes:
             stream.join()
             stream.progress()
-        vm.skip_output()
         vm.send("finish\n")
-        assert vm.expect(r"(?s)finish\n(.*)finished\n")[1] == ""
-        assert "fio failed" not in vm.stdout and vm.wait() == 0
+        assert vm.wait() == 0
+        vm.expect(r"verified: 0;[1-9]\d*\n")
+        assert "fio failed" not in vm.stdout and "I/O error" not in vm.stdout

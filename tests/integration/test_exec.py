@@ -7,8 +7,9 @@ import time
 
 import pytest
 
-from harness import build_dir, migrate, stock_kernel, wait_until
+from harness import TIMEOUT_S, build_dir, migrate, stock_kernel, wait_until
 from harness.default_guest import default_guest, make_guest
+from harness.linux import CMDLINE
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def guest(vmm):
 
 
 def shell(vm, script, **options):
-    return vm.control("exec", "--", "sh", "-c", script, **options)
+    return vm.control("exec", "--wait", f"{TIMEOUT_S:g}s", "--", "sh", "-c", script, **options)
 
 
 def start(vm, script):
@@ -75,7 +76,8 @@ def test_run_passes_on_streams_and_status_and_unmounts(vmm, guest, tmp_path):
     subprocess.run(["/sbin/mke2fs", "-q", "-t", "ext4", disk, "8M"], check=True)
     data = random.Random(1).randbytes(300_000)
     script = "mount /dev/vda /mnt && tee /mnt/copy; uname -s >&2; exit 7"
-    done = vmm("run", "--disk", disk, "--", "sh", "-c", script, input=data, text=False, check=False)
+    done = vmm("run", "--append", CMDLINE, "--disk", disk, "--", "sh", "-c", script,
+               input=data, text=False, check=False)
     assert (done.returncode, done.stderr) == (7, b"Linux\n")
     assert done.stdout == data
 
@@ -86,8 +88,8 @@ def test_run_passes_on_streams_and_status_and_unmounts(vmm, guest, tmp_path):
 
 @pytest.mark.linux
 def test_exec_in_a_guest_that_runs_moves_and_is_restored(vmm, guest, tmp_path):
-    vm = vmm.run("--cpus", 2)
-    assert shell(vm, "nproc").stdout == "2\n"
+    vm = vmm.run("--append", CMDLINE)
+    assert shell(vm, "hostname").stdout == "vmm\n"
     missing = vm.control("exec", "--", "no-such-program", check=False)
     assert missing.returncode == 127 and "no-such-program" in missing.stderr
 

@@ -89,13 +89,16 @@ static int find_default_guest(struct run_options *options, struct vmm_error *err
 /* Unless told otherwise, a user's own kernel takes its root from the first disk. */
 static int make_cmdline(struct run_options *options, bool own_kernel, struct vmm_error *err)
 {
-    const char *given = options->boot.cmdline, *append = options->append, *root = "";
+    const char *given = options->boot.cmdline, *append = options->append, *extra = "";
 
     if (!given && own_kernel && options->host.config.disk_count)
-        root = options->host.disks[0].read_only ? " root=/dev/vda ro" : " root=/dev/vda rw";
-    if (!*root && !append)
+        extra = options->host.disks[0].read_only ? " root=/dev/vda ro" : " root=/dev/vda rw";
+    /* Each byte of the kernel's log is an exit, and together they are much of a boot. */
+    if (!given && !own_kernel && !options->boot.builtin)
+        extra = " quiet";
+    if (!*extra && !append)
         return 0;
-    if (asprintf(&options->cmdline, "%s%s%s%s", given ? given : vmm_default_cmdline(), root,
+    if (asprintf(&options->cmdline, "%s%s%s%s", given ? given : vmm_default_cmdline(), extra,
                  append ? " " : "", append ? append : "") < 0)
         return fail_errno(err, "cannot make the command line");
     options->boot.cmdline = options->cmdline;
