@@ -11,8 +11,9 @@ static void act(struct mock *mock, struct script *script)
     uint16_t head = queue->next_desc;
 
     for (size_t i = 0; i < count; i++)
-        table[i] = (struct vring_desc){
-            MOCK_HEAP_GPA + i, i, VRING_DESC_F_WRITE | (i + 1 < count ? VRING_DESC_F_NEXT : 0), i + 1};
+        table[i] = (struct vring_desc){MOCK_HEAP_GPA + i, i,
+                                       VRING_DESC_F_WRITE | (i + 1 < count ? VRING_DESC_F_NEXT : 0),
+                                       i + 1};
     for (unsigned i = script_take(script, 1) % 3; i; i--) {
         size_t position = script_take(script, 2) % buffer.length;
 

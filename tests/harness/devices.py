@@ -81,7 +81,8 @@ def taps(count: int) -> Iterator[list[str]]:
     assert IN_LAB
     names = [f"vmmtap{number}" for number in range(count)]
     with contextlib.ExitStack() as cleanup:
-        run("ip", "link", "add", "vmmbridge", "address", "02:00:00:00:00:01", "up", "type", "bridge")
+        run("ip", "link", "add", "vmmbridge", "address", "02:00:00:00:00:01", "up",
+            "type", "bridge")
         cleanup.callback(run, "ip", "link", "delete", "vmmbridge")
         run("ip", "address", "add", f"{HOST_IP}/24", "dev", "vmmbridge")
         for name in names:
