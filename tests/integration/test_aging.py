@@ -52,6 +52,7 @@ def check_idle_memory_leaves(vmm, folder, *args):
     assert vm.wait() == 0 and not vm.stderr
 
 
+@pytest.mark.arm64
 def test_idle_memory_leaves_and_comes_back(vmm, tmp_path):
     check_idle_memory_leaves(vmm, tmp_path, "--cpus", 2)
 

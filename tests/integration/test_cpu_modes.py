@@ -28,6 +28,7 @@ def features(vm):
     return eax, edx
 
 
+@pytest.mark.arm64
 def test_vcpus_are_pinned_in_turn(vmm):
     cpus = sorted(os.sched_getaffinity(0))[::-1][:2]
     vm = ticking_guest(vmm, "--cpus", 3, "--pin", ",".join(map(str, cpus)), ticks=1)

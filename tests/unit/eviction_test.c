@@ -279,6 +279,32 @@ static void a_full_disk_loses_nothing(void **state UNUSED)
     bench_destroy(bench);
 }
 
+static bool disk_fails;
+
+/* Replaces the C library's. */
+int fdatasync(int fd)
+{
+    errno = EIO;
+    return disk_fails ? -1 : fsync(fd);
+}
+
+static void a_failing_disk_gets_every_page_fetched_back(void **state UNUSED)
+{
+    struct bench *bench = bench_create(PAGER_MEMFD, 0);
+    struct vmm_error error;
+
+    advance_all(bench);
+    disk_fails = true;
+    int ret = evict_all(bench, &error);
+    disk_fails = false;
+    assert_refused(ret, "cannot write the cold store to its disk");
+    assert_int_equal(stats_of(bench).evicted_pages, 0);
+    assert_refused(evict_all(bench, &error), "cannot write the cold store to its disk");
+    assert_int_equal(ftruncate(bench->store_fd, 0), 0);
+    assert_intact(bench);
+    bench_destroy(bench);
+}
+
 static void a_damaged_store_is_never_believed(void **state UNUSED)
 {
     struct bench *bench = bench_create(PAGER_MEMFD, 0);
@@ -305,6 +331,7 @@ int main(void)
         cmocka_unit_test(zeros_are_dropped_and_the_rest_compressed),
         cmocka_unit_test(a_full_store_loses_nothing),
         cmocka_unit_test(a_full_disk_loses_nothing),
+        cmocka_unit_test(a_failing_disk_gets_every_page_fetched_back),
         cmocka_unit_test(a_damaged_store_is_never_believed),
     };
 
