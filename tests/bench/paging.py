@@ -4,17 +4,16 @@ import argparse
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
 from harness import ARCH, Vmm
 from harness.bench import Table, medians
-from lab.debian import BASE_SUITE, Archive, run
+from lab.debian import run
 from lab.paths import cached
+from lab.source import SOURCE_PACKAGE, linux_source
 
-SOURCE_PACKAGE = "linux-source-6.12"
 PEER = "demand_paging_test"
 COMMON = "-u MINOR -s shmem -b 128M"
 RATE = "pages_per_sec"
@@ -23,17 +22,7 @@ RATE = "pages_per_sec"
 def build_peer(folder: Path) -> None:
     print(f"building {PEER} from Debian's {SOURCE_PACKAGE}", file=sys.stderr)
     parts = "Makefile Kbuild scripts include usr tools arch/x86 arch/arm64".split()
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        tarball = Path(f"usr/src/{SOURCE_PACKAGE}.tar.xz")
-        root = Path("/")
-        if not (root / tarball).exists():
-            root = scratch
-            with Archive(BASE_SUITE, ARCH) as archive:
-                archive.unpack([SOURCE_PACKAGE], root)
-        run("tar", "-xf", root / tarball, *(f"{SOURCE_PACKAGE}/{part}" for part in parts),
-            cwd=scratch)
-        source = scratch / SOURCE_PACKAGE
+    with linux_source(*parts) as source:
         program = source / "tools/testing/selftests/kvm" / PEER
         run("make", f"-j{os.cpu_count()}", "headers", cwd=source)
         run("make", f"-j{os.cpu_count()}", program, cwd=program.parent)
