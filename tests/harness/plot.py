@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from lab.paths import CHECKOUT
+from lab.paths import build_dir
 
 Panels = Mapping[str, Mapping[str, Sequence[float]]]
 
@@ -15,8 +15,8 @@ _COLOURS = ("#56a0d7", "#e8a33d", "#6bb36b")
 
 
 def add_plot_option(parser: argparse.ArgumentParser, name: str) -> None:
-    parser.add_argument("--plot", type=Path, default=CHECKOUT / f"build/bench/{name}.svg",
-                        metavar="FILE.svg", help=f"default: build/bench/{name}.svg")
+    parser.add_argument("--plot", type=Path, default=build_dir() / f"bench/{name}.svg",
+                        metavar="FILE.svg", help=f"default: build-ARCH/bench/{name}.svg")
 
 
 def _text(x: float, y: float, text: str, style: str = "") -> str:

@@ -45,6 +45,7 @@ def test_a_large_guest_survives_ten_chained_postcopies(vmm):
     assert faults > 0 and vm.stats()["absent_bytes"] == 0
 
 
+@pytest.mark.arm64
 @pytest.mark.parametrize("transport", ["unix", "tcp", "tls"])
 def test_every_mode_over_every_transport(vmm, transport):
     options = {"unix": [], "tcp": ["--insecure"], "tls": ["--key", make_key(vmm)]}[transport]

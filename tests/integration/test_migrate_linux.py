@@ -9,7 +9,7 @@ import pytest
 
 from harness import linux_args, migrate, wait_until
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.arm64]
 
 # Each CPU has a summer and a sleeper. Starting a process is slow in the lab, so few are started.
 GUEST = """

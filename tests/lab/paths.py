@@ -26,9 +26,8 @@ class LabError(Exception):
 
 def build_dir(arch: str = ARCH) -> Path:
     """The build folder for `arch`. VMM_BUILD overrides the native one."""
-    if arch != ARCH:
-        return CHECKOUT / f"build-{arch}"
-    return CHECKOUT / os.environ.get("VMM_BUILD", "build")
+    override = os.environ.get("VMM_BUILD") if arch == ARCH else None
+    return CHECKOUT / (override or f"build-{arch}")
 
 
 def digest(*inputs: object) -> str:

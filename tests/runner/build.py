@@ -51,7 +51,7 @@ def _build(folder: Path, options: list[str], compiler: str = "") -> Path:
         if options and not stamp.exists():
             shutil.rmtree(folder, ignore_errors=True)
         if not (folder / "build.ninja").exists():
-            problem = problem_of("meson", "setup", *options, folder, CHECKOUT, env=env)
+            problem = problem_of("meson", "setup", "--werror", *options, folder, CHECKOUT, env=env)
         if problem is None:
             stamp.touch()
             problem = problem_of("ninja", "--quiet", "-C", folder)
