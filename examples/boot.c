@@ -1,5 +1,4 @@
-/* Boots a kernel, or the built-in guest, with its console on this terminal: boot [KERNEL [INITRD]]
- */
+/* boot [KERNEL [INITRD]]: boots it, or the built-in guest, with its console on this terminal. */
 #include <libvmm.h>
 #include <stdio.h>
 

@@ -65,7 +65,9 @@ void pager_destroy(struct pager *pager);
 
 const struct pager_layout *pager_layout(const struct pager *pager);
 
-/* What the kernel offers, found by trying. Fails, with the remedy, if userfaultfd is not allowed.
+/*
+ * What the kernel offers, found by trying. Fails, with the remedy, if userfaultfd is not
+ * allowed.
  */
 struct pager_features {
     bool minor, write_protect, poison, move, rwp;
@@ -243,7 +245,9 @@ struct page_store {
 int pager_evict(struct pager *pager, struct page_store *store, uint64_t first, uint64_t count,
                 uint64_t *evicted_pages, struct vmm_error *err);
 
-/* While suspended, evicting and watching return -EBUSY. Waits for such a call in progress. Nests.
+/*
+ * While suspended, evicting and watching return -EBUSY. Waits for such a call in progress.
+ * Nests.
  */
 void pager_suspend_aging(struct pager *pager, bool suspend);
 

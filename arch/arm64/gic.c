@@ -1,4 +1,6 @@
-/* KVM's GICv3, without an ITS. Its state is its registers, in the order that they must be loaded.
+/*
+ * KVM's GICv3, without an ITS. Its state is its registers, in the order that they must be
+ * loaded.
  */
 #include "arch/arm64/arm64.h"
 

@@ -149,7 +149,9 @@ static bool add_part(struct queue *queue, struct chain *chain, const struct vrin
     return true;
 }
 
-/* Follows a chain through one table. It stops at an indirect descriptor, which is left in `desc`.
+/*
+ * Follows a chain through one table. It stops at an indirect descriptor, which is left in
+ * `desc`.
  */
 static bool walk(struct queue *queue, struct chain *chain, const struct memory_span *table,
                  size_t index, struct vring_desc *desc)

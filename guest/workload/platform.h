@@ -18,7 +18,9 @@ const char *platform_discover(uint64_t boot_info_gpa);
 /* Maps all RAM and sets up the clock and CPU 0's interrupts. */
 void platform_init(void);
 
-/* Starts CPUs 1 to count - 1 in cpus_secondary(). CPU n's stack ends at stacks + n * STACK_BYTES.
+/*
+ * Starts CPUs 1 to count - 1 in cpus_secondary(). CPU n's stack ends at stacks + n *
+ * STACK_BYTES.
  */
 void platform_start_cpus(unsigned count, uint64_t stacks_gpa);
 

@@ -1,4 +1,4 @@
-"""What aging finds, gives back and costs, all in one run; and what heat saves a postcopy."""
+"""What aging finds, gives back and costs, all in one run."""
 
 import argparse
 import re
@@ -7,15 +7,14 @@ import subprocess
 import time
 from pathlib import Path
 
-from harness import Vm, Vmm, migrate
-from harness.aging import MIB, ask, run_workload, settle, stats
+from harness import Vm, Vmm
+from harness.aging import MIB, ask, run_workload, stats
 from harness.bench import Table, alternate
 from harness.plot import add_plot_option, save_plot
 
 Figures = dict[str, float]
 
 PERIODS = 3
-GIGABIT = "119M"
 
 
 def host_bytes(vm: Vm) -> int:
@@ -52,18 +51,6 @@ def one_run(args: argparse.Namespace, aged: bool, backend: str = "") -> Figures:
             "rate": later["per_sec"], "stall": later["p999_ns"] / 1000}
 
 
-def postcopy_faults(args: argparse.Namespace, heat: bool) -> float:
-    size = args.postcopy_memory
-    with Vmm() as vmm:
-        options = ["--aging", "200ms"] if heat else ["--memory-backend", "memfd"]
-        source = run_workload(vmm, *options, size=size, hot=size // 10)
-        if heat:
-            settle(source, "working_set_bytes", 0.09 * size * MIB, 0.11 * size * MIB)
-        target, report = migrate(source, "--bandwidth", GIGABIT)
-        ask(target, "v")
-    return float(report["faults"])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
@@ -71,7 +58,6 @@ def main() -> None:
     parser.add_argument("--hot", type=int, default=24, metavar="MIB")
     parser.add_argument("--period", type=float, default=3, metavar="SECONDS",
                         help="the value of --reclaim-after")
-    parser.add_argument("--postcopy-memory", type=int, default=160, metavar="MIB", help="0: none")
     parser.add_argument("--against", choices=["anon", "memfd"], default="anon",
                         help="the backend of the VM that is not aged")
     add_plot_option(parser, "aging")
@@ -97,13 +83,6 @@ def main() -> None:
                   at_most=max(2 * off[stall], 1000))
         panels |= {f"Pages a second {when}": samples(rate),
                    f"p99.9 stall {when}, microseconds": samples(stall)}
-    if args.postcopy_memory:
-        faults = alternate({"heat": lambda: postcopy_faults(args, True),
-                            "no heat": lambda: postcopy_faults(args, False)}, args.rounds, 0)
-        table.add(f"postcopy of {args.postcopy_memory} MiB at 1 Gbit/s, 10% hot", "faults",
-                  statistics.median(faults["heat"]), statistics.median(faults["no heat"]),
-                  at_most=0.25)
-        panels["Demand faults in a postcopy"] = faults
     table.print()
     save_plot(args.plot, f"Aging, against none: the first {PERIODS} periods and the next", panels)
 

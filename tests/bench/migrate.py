@@ -18,8 +18,10 @@ from pathlib import Path
 from harness import Process, Vm, Vmm, build_dir, wait_until
 from harness.api import Api, spec
 from harness.bench import Table, alternate, medians
+from harness.plot import add_plot_option, save_plot
 from harness.qemu import Qemu
 
+TITLE = "Postcopy of a guest that writes every page in random order, 1 vCPU"
 MEMORY_MIB = 512
 SHAPED_MIB = 256
 # Touches shorter than the floor found their page there, and are no stalls.
@@ -29,6 +31,7 @@ MADV_POPULATE_WRITE = 23
 CLONE_NEWNET = 0x40000000
 
 Figures = dict[str, float]
+Runs = Mapping[str, list[Figures]]
 Place = Callable[[], contextlib.AbstractContextManager[None]]
 
 
@@ -180,36 +183,48 @@ def measure_qemu(vmm: Vmm, route: Route, memory_mib: int, preempt: bool) -> Figu
                 **guest_figures(target)}
 
 
-def compare(vmm: Vmm, route: Route, memory_mib: int, rounds: int) -> tuple[Figures, Figures]:
-    """Our medians, and for each figure the better of QEMU's two."""
-    result = medians({"vmm": lambda: Ours(vmm, route).measure(memory_mib),
+class Report(Table):
+    """The table, and the samples of those rows that are plotted."""
+
+    def __init__(self) -> None:
+        super().__init__(TITLE)
+        self.panels: dict[str, dict[str, list[float]]] = {}
+
+    def add_runs(self, case: str, runs: Runs, figure: str, at_most: float | None = None) -> None:
+        """Compares us with whichever of QEMU's two modes is better at this figure."""
+        ours, *theirs = ([run[figure] for run in results] for results in runs.values())
+        peer = min(theirs, key=statistics.median)
+        self.add(case, "ms", statistics.median(ours), statistics.median(peer), at_most=at_most)
+        if at_most:
+            self.panels[f"{case}, ms"] = {"vmm": ours, "QEMU": peer}
+
+
+def compare(vmm: Vmm, route: Route, memory_mib: int, rounds: int) -> Runs:
+    return alternate({"vmm": lambda: Ours(vmm, route).measure(memory_mib),
                       "plain": lambda: measure_qemu(vmm, route, memory_mib, False),
                       "preempt": lambda: measure_qemu(vmm, route, memory_mib, True)}, rounds)
-    return result["vmm"], {name: min(value, result["preempt"][name])
-                           for name, value in result["plain"].items()}
 
 
-def row_unix(vmm: Vmm, table: Table, rounds: int) -> None:
-    ours, peer = compare(vmm, Route(), MEMORY_MIB, rounds)
-    table.add("512 MiB, Unix socket", "ms", ours["total_ms"], peer["total_ms"], at_most=1 / 3)
-    table.add("Its downtime", "ms", ours["downtime_ms"], peer["downtime_ms"], at_most=1)
+def row_unix(vmm: Vmm, table: Report, rounds: int) -> None:
+    runs = compare(vmm, Route(), MEMORY_MIB, rounds)
+    table.add_runs("512 MiB, Unix socket", runs, "total_ms", at_most=1 / 3)
+    table.add_runs("Its downtime", runs, "downtime_ms", at_most=1)
 
 
-def row_tcp(vmm: Vmm, table: Table, rounds: int) -> None:
-    ours, peer = compare(vmm, Route("127.0.0.1"), MEMORY_MIB, rounds)
-    table.add("512 MiB, loopback TCP", "ms", ours["total_ms"], peer["total_ms"], at_most=1 / 2)
+def row_tcp(vmm: Vmm, table: Report, rounds: int) -> None:
+    runs = compare(vmm, Route("127.0.0.1"), MEMORY_MIB, rounds)
+    table.add_runs("512 MiB, loopback TCP", runs, "total_ms", at_most=1 / 2)
 
 
-def row_tls(vmm: Vmm, table: Table, rounds: int) -> None:
-    ours, peer = compare(vmm, Route("127.0.0.1", tls=True), MEMORY_MIB, rounds)
-    table.add("512 MiB, loopback TLS", "ms", ours["total_ms"], peer["total_ms"], at_most=2 / 3)
+def row_tls(vmm: Vmm, table: Report, rounds: int) -> None:
+    runs = compare(vmm, Route("127.0.0.1", tls=True), MEMORY_MIB, rounds)
+    table.add_runs("512 MiB, loopback TLS", runs, "total_ms", at_most=2 / 3)
 
 
-def row_stall(vmm: Vmm, table: Table, rounds: int) -> None:
-    ours, peer = compare(vmm, gigabit_route(), SHAPED_MIB, min(rounds, 2))
-    table.add("99th-percentile stall at 1 Gbit/s", "ms", ours["stall_p99_ms"], peer["stall_p99_ms"],
-              at_most=1 / 2)
-    table.add(f"Its total time, {SHAPED_MIB} MiB", "ms", ours["total_ms"], peer["total_ms"])
+def row_stall(vmm: Vmm, table: Report, rounds: int) -> None:
+    runs = compare(vmm, gigabit_route(), SHAPED_MIB, min(rounds, 2))
+    table.add_runs("99th-percentile stall at 1 Gbit/s", runs, "stall_p99_ms", at_most=1 / 2)
+    table.add_runs(f"Its total time, {SHAPED_MIB} MiB", runs, "total_ms")
 
 
 def mappings(vm: Vm) -> list[Mapping[str, int]]:
@@ -293,16 +308,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev bench migrate", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)}; default: all")
     parser.add_argument("--rounds", type=int, default=3, help="after one to warm up; default 3")
+    add_plot_option(parser, "migrate")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"there is no row {min(unknown)}")
 
     spec()  # or the first request would be timed with it
-    table = Table("Postcopy of a guest that writes every page in random order, 1 vCPU")
+    table = Report()
     for name in options.rows or ROWS:
         with Vmm() as vmm:
             ROWS[name](vmm, table, options.rounds)
     table.print()
+    if table.panels:
+        save_plot(options.plot, TITLE, table.panels)
     return 0
 
 

@@ -1,4 +1,6 @@
-/* Each line of the input is a request to one monitor: METHOD PATH BODY. Every one gets an answer.
+/*
+ * Each line of the input is a request to one monitor: METHOD PATH BODY. Every one gets an
+ * answer.
  */
 #include <stdlib.h>
 #include <string.h>

@@ -62,7 +62,9 @@ static void write_out(int disk, size_t page)
             "cannot write", page);
 }
 
-/* The disk's turns do not touch the page first, so that the device is the one to find it evicted.
+/*
+ * The disk's turns do not touch the page first, so that the device is the one to find it
+ * evicted.
  */
 static void step(int disk, size_t page)
 {

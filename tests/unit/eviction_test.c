@@ -1,4 +1,6 @@
-/* The ager's eviction and the real cold store, against threads that stand in for vCPUs and devices.
+/*
+ * The ager's eviction and the real cold store, against threads that stand in for vCPUs and
+ * devices.
  */
 #include <signal.h>
 #include <stdlib.h>

@@ -265,7 +265,9 @@ static int apply_overrides(struct launch *launch, const json_t *body, struct vmm
     return result;
 }
 
-/* Clones share a mapped file, as Firecracker's do. What the host's flags ask for may rule it out.
+/*
+ * Clones share a mapped file, as Firecracker's do. What the host's flags ask for may rule it
+ * out.
  */
 static bool can_map(const struct vmm_config *config)
 {

@@ -5,7 +5,9 @@
 
 #define METRICS_PERIOD_MS 60000
 
-/* Appends a line to the metrics file, if there is one. A full FIFO loses the line, not the counts.
+/*
+ * Appends a line to the metrics file, if there is one. A full FIFO loses the line, not the
+ * counts.
  */
 int metrics_flush(struct monitor *monitor, struct vmm_error *err);
 

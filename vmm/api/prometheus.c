@@ -10,7 +10,9 @@
 
 #define NS_PER_SECOND UINT64_C(1000000000)
 
-/* A name that ends in _total is a counter. Rows of one name are adjacent, and the first has help.
+/*
+ * A name that ends in _total is a counter. Rows of one name are adjacent, and the first has
+ * help.
  */
 static const struct metric {
     const char *part; /* of the statistics: an object or a list of them; NULL for the top */

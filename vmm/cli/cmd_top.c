@@ -1,4 +1,6 @@
-/* vmm top. It draws over its own last table and sets no terminal mode, so it has none to restore.
+/*
+ * vmm top. It draws over its own last table and sets no terminal mode, so it has none to
+ * restore.
  */
 #include "vmm/cli/client.h"
 #include "vmm/cli/output.h"

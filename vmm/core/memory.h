@@ -49,7 +49,9 @@ void memory_destroy(struct guest_memory *memory);
 bool memory_offset(const struct guest_memory *memory, uint64_t gpa, uint64_t length,
                    uint64_t *offset);
 
-/* Makes a range present and holds it. -EFAULT if it is not RAM; other errors mean the VM is ending.
+/*
+ * Makes a range present and holds it. -EFAULT if it is not RAM; other errors mean the VM is
+ * ending.
  */
 int memory_acquire(struct guest_memory *memory, uint64_t gpa, uint64_t length,
                    enum memory_access access, struct memory_span *span);

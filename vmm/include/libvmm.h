@@ -483,8 +483,8 @@ struct vmm_snapshot {
     const char *base;        /* store only what differs from this snapshot */
     const char *memory_path; /* keep memory in this file of its own, as a flat image */
     bool pause;              /* pause for the whole write, even where it could be live */
-    bool
-        memory_diff; /* write to memory_path only what changed since the last snapshot or restore */
+    /* Write to memory_path only what has changed since the last snapshot or restore. */
+    bool memory_diff;
 };
 
 enum vmm_load {

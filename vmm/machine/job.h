@@ -35,7 +35,9 @@ void job_get_status(struct vmm_job *job, struct vmm_job_status *status);
 int job_wait(struct vmm_job *job, uint64_t deadline_ns, struct vmm_error *err);
 int job_cancel(struct vmm_job *job, struct vmm_error *err);
 
-/* Calls `visit` with the job's lock held. Fails unless the job is of this kind and still running.
+/*
+ * Calls `visit` with the job's lock held. Fails unless the job is of this kind and still
+ * running.
  */
 int job_visit(struct vmm_job *job, const struct job_ops *ops,
               int (*visit)(void *context, void *argument, struct vmm_error *err), void *argument,

@@ -196,7 +196,9 @@ static ssize_t after_send(struct link *link, ssize_t sent, struct vmm_error *err
     return sent;
 }
 
-/* Returns how much may be sent now, or a failure. No event tells of acknowledgements, so it naps.
+/*
+ * Returns how much may be sent now, or a failure. No event tells of acknowledgements, so it
+ * naps.
  */
 static ssize_t await_room(struct link *link, struct vmm_error *err)
 {

@@ -42,7 +42,9 @@ int dial_workers(struct outgoing *out, struct vmm_error *err);
 /* Closes every connection, and makes ready for another set. */
 void dial_hang_up(struct outgoing *out);
 
-/* Rests before a further attempt, for longer each time. Then takes a new address, if there is one.
+/*
+ * Rests before a further attempt, for longer each time. Then takes a new address, if there is
+ * one.
  */
 void dial_rest(struct outgoing *out, unsigned attempt);
 

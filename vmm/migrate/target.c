@@ -224,8 +224,7 @@ static void start_guest(struct incoming *in, const struct commit *commit)
 
     in->stage = ARRIVAL_RUNNING;
     intake_commit(in->intake);
-    /* Each side has timed its own part. Both count READY's journey, so this errs on the long side.
-     */
+    /* Each side has timed its own part. Both count READY's journey, so this errs long. */
     in->downtime_ns = commit->downtime_ns + (monotonic_ns() - in->ready_ns);
     if (machine_start(machine, commit->paused, &error) && !in->side.stopping)
         log_error(&machine->log, "the guest has arrived, but is paused until 'vmm resume': %s",

@@ -311,7 +311,9 @@ int wire_unexpected(const struct message *message, struct vmm_error *err)
     return error_set(err, EPROTO, "the peer sent %s out of turn", type_names[message->type]);
 }
 
-/* Only the words that have a bit set, each after its index, so that a few pages take a few bytes.
+/*
+ * Only the words that have a bit set, each after its index, so that a few pages take a few
+ * bytes.
  */
 int wire_pack_bitmap(const uint64_t *set, const uint64_t *known, uint64_t pages,
                      struct message *message, struct vmm_error *err)

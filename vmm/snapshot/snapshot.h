@@ -15,7 +15,9 @@ void snapshot_history_free(struct snapshot_history *history);
 int snapshot_start(struct snapshot_history *history, const struct vmm_snapshot *options,
                    struct vmm_job **job, struct vmm_error *err);
 
-/* Fills an empty machine and starts it. A failure after the options are checked ends the machine.
+/*
+ * Fills an empty machine and starts it. A failure after the options are checked ends the
+ * machine.
  */
 int snapshot_restore(struct snapshot_history *history, const struct vmm_restore *options,
                      struct vmm_error *err);
