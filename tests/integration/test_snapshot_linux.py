@@ -175,7 +175,9 @@ def test_diffs_with_every_device_busy_and_clones_with_devices_of_their_own(vmm, 
         "disk0", "net0", "vsock", "rng", "balloon"]
     assert "give --disk or --same-paths" in vmm("restore", chain[2], check=False).stderr
     for n, clone in [(n, vmm.restore(chain[2], *devices(n))) for n in (1, 2)]:
-        run(clone, f"ip address add 10.77.{n}.2/24 dev eth0 && ping -c 1 -w 60 10.77.{n}.1 && "
+        # A link that has just come up may lose a packet, but a stuck device loses them all.
+        run(clone, f"ip address add 10.77.{n}.2/24 dev eth0 && "
+                   f"until ping -c 1 -W 3 10.77.{n}.1; do :; done && "
                    f"echo clone {n} | dd of=/dev/vda bs=64k seek=1 conv=fsync && "
                    "head -c 999 /dev/hwrng >/dev/null")
         assert re.findall(rb"clone \d", (tmp_path / f"disk{n}").read_bytes()) == [b"clone %d" % n]

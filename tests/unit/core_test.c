@@ -21,8 +21,8 @@ static struct guest_memory *split_memory(void)
 
 static void ranges_outside_one_region_are_refused(UNUSED void **state)
 {
-    static const uint64_t bad[][2] = {{4 * MIB - 1, 2},    {4 * MIB, 1},    {4 * GIB - 1, 2},
-                                      {4 * GIB, 5 * MIB},  {UINT64_MAX, 2}, {1, UINT64_MAX},
+    static const uint64_t bad[][2] = {{4 * MIB - 1, 2},   {4 * MIB, 1},    {4 * GIB - 1, 2},
+                                      {4 * GIB, 5 * MIB}, {UINT64_MAX, 2}, {1, UINT64_MAX},
                                       {4 * GIB, -4 * GIB}};
     struct guest_memory *memory = split_memory();
     struct memory_span span;

@@ -6,8 +6,8 @@
 #include "vmm/core/arch.h"
 #include "vmm/lib/handle.h"
 #include "vmm/machine/job.h"
-#include "vmm/snapshot/snapshot.h"
 #include "vmm/migrate/migrate.h"
+#include "vmm/snapshot/snapshot.h"
 
 const char *vmm_version(void)
 {
