@@ -119,7 +119,12 @@ static int bring(struct lane *lane, struct span wanted, enum place place, struct
         outcome->scan = place == PLACE_ABSENT && prefetch_sees_scan(pager, unit);
     }
     ret = deliver(lane, widen(pager, unit, window, place), unit, place, &outcome->zeros, err);
-    histogram_add(&lane->latency_ns, monotonic_ns() - start_ns);
+
+    uint64_t elapsed_ns = monotonic_ns() - start_ns;
+
+    histogram_add(&lane->latency_ns, elapsed_ns);
+    if (place == PLACE_EVICTED)
+        count_up(&lane->refault_ns, elapsed_ns);
     return ret;
 }
 

@@ -44,7 +44,7 @@ struct lane {
     struct thread thread;
     uint8_t *huge; /* for a whole block that will be moved into place */
     uint8_t *small;
-    _Atomic uint64_t faults, handovers, refaults;
+    _Atomic uint64_t faults, handovers, refaults, refault_ns;
     struct histogram latency_ns;
 };
 

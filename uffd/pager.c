@@ -240,6 +240,7 @@ void pager_get_stats(struct pager *pager, struct pager_stats *stats, struct hist
         stats->faults += lanes[i].faults;
         stats->handovers += lanes[i].handovers;
         stats->refaults += lanes[i].refaults;
+        stats->refault_ns += lanes[i].refault_ns;
         if (latency_ns)
             histogram_merge(latency_ns, &lanes[i].latency_ns);
     }

@@ -254,9 +254,10 @@ void pager_suspend_aging(struct pager *pager, bool suspend);
 /* ---- Counters ---- */
 
 struct pager_stats {
-    uint64_t faults;    /* that had to wait for a page */
-    uint64_t handovers; /* of those, served by a handler thread */
-    uint64_t refaults;  /* of those, on evicted pages */
+    uint64_t faults;     /* that had to wait for a page */
+    uint64_t handovers;  /* of those, served by a handler thread */
+    uint64_t refaults;   /* of those, on evicted pages */
+    uint64_t refault_ns; /* spent serving those */
     uint64_t installed_pages, absent_pages, evicted_pages;
     uint64_t system_calls; /* made by the pager to serve faults */
 };

@@ -41,7 +41,7 @@ static uint64_t run_passes(struct model *model, unsigned passes)
             ages_armed(&model->ages, word, chosen);
             model->armed[word] |= chosen;
         }
-        ages_end(&model->ages);
+        ages_end(&model->ages, 1);
         for (uint64_t word = 0; word < WORDS; word++) {
             assert_int_equal(ages_idle(&model->ages, word, 1) & model->used[word], 0);
             assert_int_equal(model->used[word] & ~model->hot[word], 0);
@@ -83,6 +83,23 @@ static void the_working_set_is_followed_at_little_cost(void **state UNUSED)
     }
 }
 
+static void pages_age_only_as_the_guest_progresses(void **state UNUSED)
+{
+    struct vmm_error error;
+    struct ages ages;
+    uint64_t hot = 0;
+    unsigned passes = 0;
+
+    assert_ok(ages_init(&ages, AGES_WORD_PAGES, NS_PER_SEC, WINDOW, &hot, &error));
+    for (; !ages_idle(&ages, 0, WINDOW); passes++) {
+        ages_begin(&ages);
+        ages_armed(&ages, 0, ages_observe(&ages, 0, passes ? 0 : UINT64_MAX));
+        ages_end(&ages, 1.0 / 8);
+    }
+    assert_int_equal(passes, 8 * (WINDOW + 1));
+    ages_free(&ages);
+}
+
 static void backing_off_follows_refaults(void **state UNUSED)
 {
     const struct aging_settings settings = {.period_ms = 1000, .reclaim_after_ms = 4000};
@@ -92,9 +109,13 @@ static void backing_off_follows_refaults(void **state UNUSED)
     for (unsigned pass = 0; pass < 100; pass++)
         backoff_update(&backoff, refaults += 50, &settings);
     assert_int_equal(backoff.level, 0);
+    assert_false(backoff.busy);
     for (unsigned pass = 0; pass < 1000; pass++)
         backoff_update(&backoff, refaults += 500, &settings);
     assert_int_equal(backoff.level, 5);
+    assert_true(backoff.busy);
+    backoff_update(&backoff, refaults, &settings);
+    assert_false(backoff.busy);
     for (unsigned pass = 0; pass < 3000; pass++)
         backoff_update(&backoff, refaults, &settings);
     assert_int_equal(backoff.level, 0);
@@ -124,6 +145,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_working_set_is_followed_at_little_cost),
+        cmocka_unit_test(pages_age_only_as_the_guest_progresses),
         cmocka_unit_test(backing_off_follows_refaults),
         cmocka_unit_test(generations_are_read_for_every_node),
     };

@@ -144,7 +144,7 @@ void ages_armed(struct ages *ages, uint64_t index, uint64_t pages)
     ages->words[index].armed |= pages;
 }
 
-void ages_end(struct ages *ages)
+void ages_end(struct ages *ages, double progress)
 {
     uint64_t cost_ns = ages->faults * AGES_FAULT_NS;
 
@@ -153,8 +153,10 @@ void ages_end(struct ages *ages)
     if (ages->budget_ns > MAX_BUDGET_NS)
         ages->budget_ns = MAX_BUDGET_NS;
     ages->stalled = cost_ns > ages->period_ns / STALL_SHARE;
-    if (ages->stalled)
+    ages->fraction += ages->stalled ? 0 : progress;
+    if (ages->fraction < 1)
         return;
+    ages->fraction -= 1;
     if (++ages->now % ages->window == 0) {
         ages->confirmed /= 2;
         ages->cooled /= 2;

@@ -30,7 +30,8 @@ struct ages {
     uint64_t pages, period_ns;
     uint32_t window; /* a page is hot until it has been idle for this many passes */
     uint32_t now;
-    uint64_t *hot; /* the caller's bitmap */
+    double fraction; /* of a pass, beyond `now` */
+    uint64_t *hot;   /* the caller's bitmap */
     uint64_t hot_pages;
     struct ages_word *words;
     uint32_t *seen; /* by page: when it last looked accessed */
@@ -54,7 +55,9 @@ void ages_begin(struct ages *ages);
 /* Takes the pages of a word that look accessed, and returns those to arm. */
 uint64_t ages_observe(struct ages *ages, uint64_t word, uint64_t accessed);
 void ages_armed(struct ages *ages, uint64_t word, uint64_t pages);
-void ages_end(struct ages *ages);
+
+/* `progress`, up to 1, is the part of the period that counts towards the pages' ages. */
+void ages_end(struct ages *ages, double progress);
 
 /* The pages of a word that may be resident, and have been idle for `passes` or more. */
 uint64_t ages_idle(const struct ages *ages, uint64_t word, uint32_t passes);

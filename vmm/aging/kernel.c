@@ -91,9 +91,10 @@ static int trim(struct aging_method *method, uint64_t deadline_ns, struct vmm_er
     unsigned kept = (unsigned)min_u64(idle_passes + 1, MGLRU_MAX_GENERATIONS - 1);
 
     (void)deadline_ns;
+    if (!idle_passes || aging->backoff.busy)
+        return 0;
     /* The kernel has too few generations to tell longer idle times apart, so evict less often. */
-    if (!idle_passes || ((aging->backoff.level || !aging->mglru) &&
-                         aging->passes - aging->trimmed_at < idle_passes))
+    if ((aging->backoff.level || !aging->mglru) && aging->passes - aging->trimmed_at < idle_passes)
         return 0;
     aging->trimmed_at = aging->passes;
     if (aging->mglru)

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "vmm/aging/ages.h"
 #include "vmm/aging/backoff.h"
@@ -13,6 +14,10 @@
 #define SCAN_WORDS 32
 /* The most page cache that eviction may fill. */
 #define FLUSH_BYTES (16 * MIB)
+
+struct cpu_time {
+    int64_t user_us, system_us;
+};
 
 struct page_aging {
     struct aging_method method;
@@ -32,6 +37,7 @@ struct page_aging {
     uint32_t refused_at;
     uint64_t hand; /* the word at which the next sweep starts */
     struct backoff backoff;
+    struct cpu_time cpu_time; /* at the last pass */
 };
 
 /* One round of eviction. */
@@ -92,6 +98,37 @@ static int arm(struct page_aging *aging, uint64_t word, uint64_t pages, struct v
     return 0;
 }
 
+static uint64_t microseconds_of(struct timeval time)
+{
+    return (uint64_t)time.tv_sec * 1000000 + (uint64_t)time.tv_usec;
+}
+
+/* Of the other threads. Linux counts a guest's own time as user time. */
+static struct cpu_time read_cpu_time(void)
+{
+    struct rusage ager, all;
+
+    getrusage(RUSAGE_THREAD, &ager);
+    getrusage(RUSAGE_SELF, &all);
+    return (struct cpu_time){
+        (int64_t)(microseconds_of(all.ru_utime) - microseconds_of(ager.ru_utime)),
+        (int64_t)(microseconds_of(all.ru_stime) - microseconds_of(ager.ru_stime))};
+}
+
+/*
+ * How much of this period the guest had for reaching its pages. Faults can cost far more than
+ * AGES_FAULT_NS, on a host that swaps or is itself a VM, so while they are frequent it is measured.
+ */
+static double measure_progress(struct page_aging *aging)
+{
+    struct cpu_time before = aging->cpu_time, now = aging->cpu_time = read_cpu_time();
+    int64_t user_us = now.user_us - before.user_us, system_us = now.system_us - before.system_us;
+
+    if (system_us <= 0 || !backoff_is_burst(aging->ages.faults, &aging->settings))
+        return 1;
+    return user_us > 0 ? (double)user_us / (double)(user_us + system_us) : 0;
+}
+
 static int age(struct aging_method *method, struct vmm_error *err)
 {
     struct page_aging *aging = aging_of(method);
@@ -108,9 +145,10 @@ static int age(struct aging_method *method, struct vmm_error *err)
     }
     if (ret)
         return ret;
-    ages_end(&aging->ages);
+    ages_end(&aging->ages, measure_progress(aging));
     pager_get_stats(aging->pager, &stats, NULL);
-    backoff_update(&aging->backoff, stats.refaults, &aging->settings);
+    backoff_update(&aging->backoff, max_u64(stats.refaults, stats.refault_ns / BACKOFF_REFAULT_NS),
+                   &aging->settings);
     update_gauges(aging);
     aging->memory->hot = aging->ages.hot;
     aging->published = true;
@@ -241,7 +279,7 @@ static int trim(struct aging_method *method, uint64_t deadline_ns, struct vmm_er
     bool resting = aging->refused && aging->ages.now - aging->refused_at < aging->ages.window;
     int ret = 0;
 
-    if (settings->reclaim_after_ms && !resting)
+    if (settings->reclaim_after_ms && !resting && !aging->backoff.busy)
         ret = run_sweep(aging, &sweep, err);
     ret = finish_eviction(aging, ret, err);
     aging->hand = sweep.word;
