@@ -62,7 +62,7 @@ def tcp_rate(address: str, seconds: float, to_guest: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each case in a round")
     parser.add_argument("--aio", default="io_uring", choices=["io_uring", "threads"],
                         help="QEMU's disk engine")
@@ -82,16 +82,18 @@ def main() -> None:
             "--net", f"tap={names[0]}", "--cmdline", f"{CMDLINE} address={ADDRESSES['vmm']}")
         guests["vmm"].expect("ready\n")
         guests["QEMU"] = Qemu(
-            "-global", "virtio-mmio.force-legacy=false",
+            # In the lab, the second I/O APIC's interrupts never arrive. The last bus is found first.
+            "-M", "ioapic2=off", "-global", "virtio-mmio.force-legacy=false",
             "-drive", f"id=a,if=none,format=raw,aio={args.aio},file={theirs}",
-            "-drive", f"id=b,if=none,format=raw,readonly=on,file={tools}",
+            "-drive", f"id=b,if=none,format=raw,readonly=on,file.locking=off,file={tools}",
             "-netdev", f"tap,id=n,script=no,downscript=no,ifname={names[1]}",
-            "-device", "virtio-blk-device,drive=a,bus=virtio-mmio-bus.0",
+            "-device", "virtio-blk-device,drive=a,bus=virtio-mmio-bus.2",
             "-device", "virtio-blk-device,drive=b,bus=virtio-mmio-bus.1",
-            "-device", "virtio-net-device,netdev=n,bus=virtio-mmio-bus.2",
+            "-device", "virtio-net-device,netdev=n,bus=virtio-mmio-bus.0",
             kernel=kernel, initrd=initrd, cmdline=f"{CMDLINE} address={ADDRESSES['QEMU']}")
         vmm.adopt(guests["QEMU"])
         guests["QEMU"].expect("ready\n")
+        assert not any("failed" in guest.stdout for guest in guests.values()), "a mount failed"
 
         def contender(name: str) -> Callable[[], dict[str, float]]:
             return lambda: disk_rates(guests[name]) | {

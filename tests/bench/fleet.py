@@ -45,8 +45,8 @@ def make_snapshot(args: argparse.Namespace, path: Path) -> None:
     """One guest boots and fills all its memory, and every guest of every run is a copy of it."""
     free = f"$(awk '/MemFree/ {{ print int($2 / 1024) - {GUEST_SPARE_MIB} }}' /proc/meminfo)"
     with Vmm() as vmm:
-        vm = boot_load(vmm, f"chase {free} {args.memory // 2 - GUEST_KERNEL_HOT_MIB}",
-                       "--memory", args.memory)
+        hot_mib = args.memory // 2 - GUEST_KERNEL_HOT_MIB
+        vm = boot_load(vmm, f"chase {free} {hot_mib} {args.compression}", "--memory", args.memory)
         vm.control("snapshot", path, "--pause")
 
 
@@ -89,6 +89,7 @@ def measure(args: argparse.Namespace, snapshot: Path) -> Results:
 
 def report(args: argparse.Namespace, results: dict[str, Results]) -> None:
     title = f"{args.guests} guests of {args.memory} MiB, half idle, in {host_mib(args)} MiB"
+    title += f", compressing {args.compression} to 1"
     table = Table(title, "ours", ALONE)
     for kernel, rates in results.items():
         for name in [name for name in rates if name != ALONE]:
@@ -112,10 +113,13 @@ def main() -> None:
     parser.add_argument("--guests", type=int, default=2)
     parser.add_argument("--memory", type=int, default=160, metavar="MIB", help="of each guest")
     parser.add_argument("--overcommit", type=float, default=1.5)
+    parser.add_argument("--compression", type=int, default=4, metavar="N",
+                        help="the guests' memory compresses N to 1")
     parser.add_argument("--reclaim-after", default="6s")
-    parser.add_argument("--warmup", type=float, default=18, metavar="SECONDS")
-    parser.add_argument("--duration", type=float, default=2, metavar="SECONDS", help="of a window")
-    parser.add_argument("--windows", type=int, default=3, help="measured in each round")
+    parser.add_argument("--warmup", type=float, default=120, metavar="SECONDS",
+                        help="the lab is so slow at faults that eviction takes this long")
+    parser.add_argument("--duration", type=float, default=5, metavar="SECONDS", help="of a window")
+    parser.add_argument("--windows", type=int, default=5, help="measured in each round")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--kernels", nargs="+", choices=["stable", "latest"],
                         default=["stable", "latest"])

@@ -2,8 +2,9 @@
  * Loads for the Linux guests of the fleet and spin benchmarks. Each prints "ready", and then
  * answers every line of input with "samples N", the work done so far.
  *
- *   chase MIB HOT_MIB   fills MIB, then follows a random cycle of pointers through HOT_MIB of it
- *   locks THREADS       contends for a kernel spinlock, and now and then flushes the others' TLBs
+ *   chase MIB HOT_MIB N   fills MIB with pages that compress N to 1, then follows a random cycle of
+ *                         pointers through HOT_MIB of it
+ *   locks THREADS         contends for a kernel spinlock, and now and then flushes the others' TLBs
  */
 #include <pthread.h>
 #include <stdatomic.h>
@@ -14,14 +15,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define PAGE_BYTES 4096
-#define PAGE_WORDS (PAGE_BYTES / sizeof(uintptr_t))
-#define MIB_PAGES  256
-/* The rest of a page is zeros, so that it compresses about as well as a server's memory. */
-#define RANDOM_WORDS (PAGE_WORDS / 4)
+#define PAGE_BYTES   4096
+#define PAGE_WORDS   (PAGE_BYTES / sizeof(uintptr_t))
+#define MIB_PAGES    256
 #define SAMPLE_STEPS 100
 
 static atomic_ulong samples;
+static size_t random_words; /* the rest of a page is zeros */
 
 static void *checked(void *memory)
 {
@@ -48,7 +48,7 @@ static uint64_t next_random(uint64_t *state)
 /* Each link lies at another offset in its page, or all would compete for one cache set. */
 static void **link_in(uintptr_t *memory, size_t page)
 {
-    return (void **)(memory + page * PAGE_WORDS + page * 8 % RANDOM_WORDS);
+    return (void **)(memory + page * PAGE_WORDS + page * 8 % random_words);
 }
 
 static void *build_cycle(size_t pages, size_t hot_pages)
@@ -62,7 +62,7 @@ static void *build_cycle(size_t pages, size_t hot_pages)
 
         order[page] = order[other];
         order[other] = page;
-        for (size_t word = 0; word < RANDOM_WORDS; word++)
+        for (size_t word = 0; word < random_words; word++)
             memory[page * PAGE_WORDS + word] = next_random(&state);
     }
     for (size_t i = 0; i < hot_pages; i++)
@@ -106,15 +106,18 @@ int main(int argc, char **argv)
 {
     size_t first = argc > 2 ? strtoul(argv[2], NULL, 10) : 0;
     size_t second = argc > 3 ? strtoul(argv[3], NULL, 10) : 0;
+    size_t ratio = argc > 4 ? strtoul(argv[4], NULL, 10) : 0;
     char line[64];
 
-    if (second && second <= first && strcmp(argv[1], "chase") == 0) {
+    if (second && second <= first && ratio && ratio <= PAGE_WORDS &&
+        strcmp(argv[1], "chase") == 0) {
+        random_words = PAGE_WORDS / ratio;
         start(chase, build_cycle(first * MIB_PAGES, second * MIB_PAGES));
     } else if (first && strcmp(argv[1], "locks") == 0) {
         while (first--)
             start(contend, NULL);
     } else {
-        fputs("usage: linux_load chase MIB HOT_MIB | locks THREADS\n", stderr);
+        fputs("usage: linux_load chase MIB HOT_MIB N | locks THREADS\n", stderr);
         return EXIT_FAILURE;
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
