@@ -1,4 +1,4 @@
-"""Snapshots that an earlier build wrote. A folder's name is its format version and architecture."""
+"""Snapshots that an earlier build wrote. A folder's name begins with its version and host."""
 
 import re
 import shutil
@@ -17,7 +17,7 @@ def test_every_fixture_is_verified_on_any_host(vmm):
     assert FOLDERS
     for folder in FOLDERS:
         base, diff = (vmm.json("inspect", folder / name) for name in ("base.gz", "diff.gz"))
-        assert f"{diff['format_version']}-{diff['arch']}" == folder.name
+        assert folder.name.startswith(f"{diff['format_version']}-{diff['arch']}")
         assert diff["verified"] and diff["base_id"] == base["id"]
         assert (diff["cpus"], diff["memory_bytes"]) == (2, 4 * MIB)
         assert [device["id"] for device in diff["devices"]] == ["disk0", "vsock", "rng", "balloon"]
