@@ -30,9 +30,9 @@ def test_the_mp_table_and_the_command_line_describe_the_machine(vmm, kernel, tmp
         until [ -e /sys/class/input/input0 ]; do sleep 0.1; done
         echo ready; sleep 1000
         """
-    vm = vmm.run("--kernel", kernel, "--initrd", initramfs(script), "--cpus", 3, *disks,
+    vm = vmm.run("--kernel", kernel, "--initrd", initramfs(script), "--cpus", 2, *disks,
                  "--cmdline", f"console=ttyS0 quiet reboot=k panic=-1 noxsave {options}")
-    vm.expect("cpus=3 disks=01234567")
+    vm.expect("cpus=2 disks=01234567")
     assert abs(int(vm.expect(r"rtc=(\d+)\s")[1]) - time.time()) < 30
     vm.expect("ready")
     Api(vm.api_sock).put("/actions", action_type="SendCtrlAltDel")
