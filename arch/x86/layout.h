@@ -40,5 +40,6 @@
 #define KEYBOARD_IRQ      1
 #define UART_IRQ          4
 #define FIRST_VIRTIO_IRQ  5
+#define RTC_IRQ           8 /* never raised, but the driver claims it, so virtio skips it */
 #define GENERATION_ID_IRQ 23
 #define IOAPIC_PINS       24

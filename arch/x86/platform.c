@@ -107,7 +107,7 @@ void arch_vm_destroy(struct vm *vm)
     vm->arch = NULL;
 }
 
-_Static_assert(FIRST_VIRTIO_IRQ + MAX_SLOTS - 2 <= GENERATION_ID_IRQ, "too few interrupt lines");
+_Static_assert(FIRST_VIRTIO_IRQ + MAX_SLOTS - 2 < GENERATION_ID_IRQ, "too few interrupt lines");
 
 int arch_place_slot(struct vm *vm, unsigned index, struct device_slot *slot, struct vmm_error *err)
 {
@@ -122,7 +122,7 @@ int arch_place_slot(struct vm *vm, unsigned index, struct device_slot *slot, str
     case SLOT_VIRTIO:
         slot->base = VIRTIO_GPA + (uint64_t)index * VIRTIO_BYTES;
         slot->size_bytes = VIRTIO_BYTES;
-        slot->irq = FIRST_VIRTIO_IRQ + index;
+        slot->irq = FIRST_VIRTIO_IRQ + index + (FIRST_VIRTIO_IRQ + index >= RTC_IRQ);
         break;
     case SLOT_GENERATION_ID:
         slot->base = GENERATION_ID_GPA;
