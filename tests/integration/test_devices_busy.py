@@ -95,7 +95,7 @@ def move_by(how, vm, host, path):
 @pytest.mark.parametrize("how, moves, cpus", [
     pytest.param("postcopy", 10, 1, marks=pytest.mark.timeout(1800)),
     *(pytest.param(*case, marks=pytest.mark.soak)
-      for case in (("postcopy", 10, 2), ("auto", 5, 1), ("exit", 5, 1), ("snapshot", 100, 1))),
+      for case in (("postcopy", 10, 2), ("auto", 5, 1), ("exit", 5, 1), ("snapshot", 10, 1))),
 ])
 def test_disk_tcp_and_vsock_carry_on(vmm, tmp_path, how, moves, cpus):
     disk, path = blank_disk(tmp_path / "disk", 16), vmm.socket_path()

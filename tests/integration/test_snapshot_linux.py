@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ARCH, CHECKOUT, IN_LAB, Process, linux_args, stock_kernel, wait_until
+from harness import ARCH, CHECKOUT, IN_LAB, Process, linux_args, migrate, stock_kernel, wait_until
 from harness.default_guest import default_guest
 from harness.linux import CMDLINE
 from harness.snapshots import LOADS, MIB, differing_pages
@@ -59,13 +59,16 @@ def assert_all_loops_turn(vm):
 
 
 @pytest.mark.linux
-@pytest.mark.parametrize("generations", [
-    pytest.param(5, marks=pytest.mark.timeout(1800)),
-    pytest.param(5, marks=[pytest.mark.soak, pytest.mark.arm64], id="5-also-on-arm64"),
-    pytest.param(100, marks=pytest.mark.soak)])
-def test_generations_with_a_busy_disk_and_a_sleeper_on_each_cpu(vmm, tmp_path, generations):
+@pytest.mark.parametrize("moves, generations", [
+    pytest.param(0, 5, marks=pytest.mark.timeout(1800)),
+    pytest.param(10, 5, marks=[pytest.mark.soak, pytest.mark.arm64]),
+    pytest.param(0, 100, marks=pytest.mark.soak)])
+def test_generations_with_a_busy_disk_and_a_sleeper_on_each_cpu(vmm, tmp_path, moves, generations):
     disk = new_disk(tmp_path / "0.disk")
     vm = boot(vmm, BUSY, "--cpus", 2, "--disk", disk, modules=["virtio_mmio", "virtio_blk"])
+    for _ in range(moves):
+        assert_all_loops_turn(vm)
+        vm, _ = migrate(vm, "--link-timeout", "2m", receive=["--disk", disk])
     for number in range(generations):
         assert_all_loops_turn(vm)
         # Paused, so that the copy of the disk is of the same instant.
