@@ -1,6 +1,7 @@
 """Fixtures, and the markers that decide where a test runs (see pytest.ini)."""
 
 import json
+import shutil
 import signal
 import subprocess
 from collections.abc import Generator, Iterator
@@ -77,6 +78,14 @@ def _time_limit(request: pytest.FixtureRequest) -> Iterator[None]:
     signal.alarm(int(limit_s))
     yield
     signal.alarm(0)
+
+
+@pytest.fixture
+def tmp_path(tmp_path: Path) -> Iterator[Path]:
+    """In the lab it is in memory, so each test gives it back."""
+    yield tmp_path
+    if IN_LAB:
+        shutil.rmtree(tmp_path, ignore_errors=True)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What the tests and benchmarks of aging share."""
 
 import contextlib
+import mmap
 import re
 import subprocess
 from collections.abc import Iterator
@@ -22,7 +23,8 @@ _ANSWERS = {"v": "verify", "p": "pass", "s": "stats", "c": "count", "h": "held"}
 def run_workload(vmm: Vmm, *args: object, size: int = 32, hot: int = 4, keys: str = "",
                  **options: Any) -> Vm:
     """The bare-metal guest, once it has filled `size` MiB. Half of `hot` is only read."""
-    workload = f"memory,size={size}M,hot={hot}M,readonly={hot * 512}K,pattern=random{keys}"
+    workload = f"memory,size={size}M,hot={hot}M,readonly={hot * 512}K,pattern=random"
+    workload += f",page={mmap.PAGESIZE >> 10}K{keys}"
     vm = vmm.run("--memory", size + 8, "--builtin", workload, *args, **options)
     vm.expect("^ready ")
     vm.wait_ready()

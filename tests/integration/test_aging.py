@@ -46,7 +46,7 @@ def check_idle_memory_leaves(vmm, folder, *args):
     settle(vm, "evicted_bytes", 11.5 * MIB)
     settle(vm, "resident_bytes", 0, 4 * MIB + OVERHEAD)
     settle_on_hot_set(vm)
-    assert ask(vm, "v")["pages"] == 16 * MIB // 4096
+    assert ask(vm, "v")["pages"] == 16 * MIB // os.sysconf("SC_PAGESIZE")
     assert stats(vm)["refaults"] > 0
     vm.send("q")
     assert vm.wait() == 0 and not vm.stderr

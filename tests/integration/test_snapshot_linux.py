@@ -78,6 +78,8 @@ def test_generations_with_a_busy_disk_and_a_sleeper_on_each_cpu(vmm, tmp_path, m
         disk = shutil.copy(disk, tmp_path / f"{number + 1}.disk")
         vm.close()
         vm = vmm.restore(tmp_path / str(number), "--disk", disk, "--load", LOADS[number % 3])
+        for suffix in ("", ".disk"):  # older than its chain
+            (tmp_path / f"{number - 4}{suffix}").unlink(missing_ok=True)
     assert_all_loops_turn(vm)
     assert shell(vm, f"md5sum -c /sum; {FORKS}; {TROUBLE}") == f"/a: OK\n{generations}"
 
