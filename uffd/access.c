@@ -1,10 +1,25 @@
 /* The monitor's own use of guest memory: holding, discarding, classifying and reading it. */
 #include <string.h>
+#include <sys/mman.h>
 
 #include "uffd/internal.h"
 
 /* Callers often want only a short run, so a search starts small. */
 #define FIRST_SEARCH_UNITS 64
+
+/* The table does not know what an outside handler has served. A system call can fail safely. */
+static int await_delegate(struct pager *pager, struct span span)
+{
+    while (madvise(address_of(pager, span.first), bytes_in(pager, span), MADV_POPULATE_READ) < 0) {
+        if (errno == EINTR)
+            continue;
+        if (!pager->stopped)
+            break; /* an older kernel lacks it, and the access itself will wait */
+        table_release(&pager->table, span);
+        return error_stopped(NULL);
+    }
+    return 0;
+}
 
 int pager_hold(struct pager *pager, uint64_t first, uint64_t count)
 {
@@ -24,7 +39,7 @@ int pager_hold(struct pager *pager, uint64_t first, uint64_t count)
             return ret;
         }
     }
-    return 0;
+    return pager->delegate_fd < 0 ? 0 : await_delegate(pager, all);
 }
 
 void pager_release(struct pager *pager, uint64_t first, uint64_t count)

@@ -161,7 +161,8 @@ static void refuse(struct pager *pager, uint64_t unit)
                        ? install_once(pager, FILL_POISON, (struct span){unit, unit + 1}, NULL)
                        : -ENOTSUP;
 
-    if (done < 0 && done != -EEXIST)
+    /* Where a page is missing, what exists is a marker, such as that of write protection. */
+    if (done < 0 && (done != -EEXIST || place_of(table_load(&pager->table, unit)) != PLACE_HERE))
         mprotect(address_of(pager, unit), pager->unit_bytes, PROT_NONE);
     wake(pager, unit);
 }

@@ -194,6 +194,9 @@ int pager_map_file(struct pager *pager, int fd, uint64_t offset, struct vmm_erro
  */
 int pager_delegate(struct pager *pager, int *uffd, struct vmm_error *err);
 
+/* After pager_shutdown(): fails the accesses that wait for that handler. Repeat until none do. */
+void pager_refuse_delegated(struct pager *pager);
+
 /* ---- Capturing an instant, for live snapshots ---- */
 
 /* Takes pages within one huge page; NULL `data` means zeros. Several threads call it at once. */

@@ -282,3 +282,19 @@ int pager_delegate(struct pager *pager, int *uffd, struct vmm_error *err)
     *uffd = pager->delegate_fd = fd;
     return 0;
 }
+
+void pager_refuse_delegated(struct pager *pager)
+{
+    struct uffd_msg message;
+
+    if (pager->delegate_fd < 0)
+        return;
+    while (read(pager->delegate_fd, &message, sizeof(message)) == (ssize_t)sizeof(message)) {
+        uint64_t offset = message.arg.pagefault.address - (uintptr_t)pager->layout.base;
+
+        if (message.event == UFFD_EVENT_PAGEFAULT && offset < pager->config.size_bytes)
+            mprotect(address_of(pager, offset / pager->unit_bytes), pager->unit_bytes, PROT_NONE);
+    }
+    /* A fault that the handler has read and not served is made again, for the next call to see. */
+    uffd_wake(pager->delegate_fd, pager->layout.base, pager->config.size_bytes);
+}

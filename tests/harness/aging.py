@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lab.paths import IN_LAB
+from lab.paths import ARCH, IN_LAB
 
 from .api import Api
 from .process import wait_until
 from .vm import Vm, Vmm
 
 MIB = 1 << 20
+# Where the guest's RAM begins, for the workload's `base`.
+RAM_MIB = {"amd64": 0, "arm64": 2048}[ARCH]
 CGROUPS = Path("/sys/fs/cgroup")
 
 _ANSWERS = {"v": "verify", "p": "pass", "s": "stats", "c": "count", "h": "held"}

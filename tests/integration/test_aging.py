@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from harness import migrate, wait_until
-from harness.aging import MIB, ask, run_workload, settle, stats
+from harness.aging import MIB, RAM_MIB, ask, run_workload, settle, stats
 from harness.api import Api
 
 # The guest's own code, stacks and page tables.
@@ -135,6 +135,7 @@ def test_the_store_is_private_and_gives_its_space_back(vmm, tmp_path):
     assert file.stat().st_blocks * 512 <= OVERHEAD
 
 
+@pytest.mark.arm64
 def test_a_damaged_store_ends_the_guest_rather_than_deceive_it(vmm, tmp_path):
     vm = evicted_guest(vmm, tmp_path)
     with store_files(vm, tmp_path)[0].open("r+b") as file:
@@ -213,7 +214,7 @@ def test_a_lazily_restored_guest_is_aged_and_evicted(vmm, tmp_path, faults):
 
 def test_heat_top_and_metrics_agree(vmm, tmp_path):
     vm = vmm.spawn("run", "--name", "warm", "--memory", "64M", "--aging", "1h", "--cold-store",
-                   tmp_path, "--builtin", "memory,base=16M,size=16M,wait=1")
+                   tmp_path, "--builtin", f"memory,base={RAM_MIB + 16}M,size=16M,wait=1")
     vm.expect("^ready ")
     wait_until(lambda: vmm.json("stats", "warm")["aging_passes"])
     vmm("pause", "warm")

@@ -178,6 +178,7 @@ def test_a_host_without_kvm(vmm):
 
 
 @pytest.mark.linux
+@pytest.mark.x86
 def test_a_graceful_stop_lets_the_guest_shut_down(vmm):
     vmm.env["VMM_GUEST_DIR"] = str(default_guest())
     vm = vmm.run("--append", "quiet mitigations=off cryptomgr.notests")

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from harness import CHECKOUT, IN_LAB, migrate, wait_until
+from harness.aging import RAM_MIB
 from harness.migration import await_phase, busy_guest, make_key, outcome, start_migration, verify
 from harness.proxy import Proxy, Trap, encode, xxh3
 
@@ -138,7 +139,8 @@ def test_hot_pages_go_first_in_a_postcopy_and_last_otherwise(vmm, mode):
             sizes.append(len(frame.pages))
         return True
 
-    source = busy_guest(vmm, "--aging", "300ms", memory="48M", keys=",base=32M,hot=1M")
+    source = busy_guest(vmm, "--aging", "300ms", memory="48M",
+                        keys=f",base={RAM_MIB + 32}M,hot=1M")
     wait_until(lambda: MIB / 2 < (source.stats()["working_set_bytes"] or 0) < 2 * MIB)
     target, sizes = vmm.receive(), []
     traps = [Trap("PAGES", note, skip) for skip in range(200)]

@@ -184,6 +184,7 @@ def test_a_file_that_is_cut_short_while_in_use_ends_the_guest(vmm, base, load):
     assert "truncated" in clone.stderr and "bad gpa" not in clone.stdout
 
 
+@pytest.mark.arm64
 def test_an_outside_handler_that_dies_ends_the_guest(vmm, tmp_path):
     state, memory, socket = tmp_path / "state", tmp_path / "memory", vmm.socket_path()
     with start_workload(vmm, "size=2M,wait=1", memory="8M") as vm:

@@ -109,7 +109,8 @@ class Lab:
     def _initramfs(self, kernel: Kernel, command: Sequence[str | Path]) -> bytes:
         board = _BOARDS[self.arch]
         system = Path("/") if self.arch == ARCH else debian.foreign_root(self.arch)
-        shared = {_shared_folder(path) for path in (CHECKOUT, CACHE, Path.cwd(), Path("/tmp"))}
+        shared = {Path("/var/tmp"),
+                  *map(_shared_folder, (CHECKOUT, CACHE, Path.cwd(), Path("/tmp")))}
         env = dict(os.environ, VMM_LAB=self.kernel, VMM_CACHE=str(CACHE), TMPDIR="/run/tmp",
                    VMM_BUILD=str(build_dir(self.arch)), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
                    PATH="/run/lab/bin:/usr/sbin:/usr/bin:/sbin:/bin")

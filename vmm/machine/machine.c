@@ -11,6 +11,7 @@
 #include "vmm/machine/sandbox/sandbox.h"
 
 #define PAUSE_TIMEOUT_MS 10000
+#define STUCK_MS         100
 
 static void pager_failed(void *opaque, const struct vmm_error *error)
 {
@@ -80,6 +81,15 @@ int machine_create(const struct vmm_config *config, struct machine **out, struct
     return ret;
 }
 
+/* On arm64 no signal ends a vCPU's wait for a page, and an outside handler may never answer. */
+static void end_vcpus(struct machine *machine)
+{
+    vcpus_order(machine->vm, VCPUS_QUIT);
+    while (!vcpus_wait_parked(machine->vm, deadline_after_ms(STUCK_MS)))
+        pager_refuse_delegated(machine->memory->pager);
+    vcpus_join(machine->vm);
+}
+
 void machine_destroy(struct machine *machine)
 {
     if (!machine)
@@ -89,7 +99,7 @@ void machine_destroy(struct machine *machine)
     if (machine->memory)
         pager_shutdown(machine->memory->pager);
     if (machine->vm)
-        vcpus_join(machine->vm);
+        end_vcpus(machine);
     if (machine->loop)
         loop_stop(machine->loop);
     if (machine->devices)
