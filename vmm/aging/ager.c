@@ -17,9 +17,9 @@
 /* How soon to look again when the guest is not running, or a job has its memory. */
 #define MIN_RETRY_MS UINT64_C(20)
 #define MAX_RETRY_MS UINT64_C(500)
-/* Of a memory limit: what eviction keeps free, and where the kernel begins to slow the guest. */
-#define HEADROOM_SHARE   8
-#define THROTTLE_SHARE   16
+/* The kernel slows the guest this far below a memory limit, and eviction starts twice as far. */
+#define MARGIN_SHARE     16
+#define MIN_MARGIN_BYTES (6 * MIB) /* one fault can bring in 2 MiB before anything slows it */
 #define HEADROOM_POLL_MS 50
 #define MAX_HEAT_CELLS   (1u << 24)
 
@@ -67,6 +67,11 @@ static bool keeps_headroom(const struct ager *ager)
            ager->settings.reclaim_after_ms;
 }
 
+static uint64_t margin_bytes(uint64_t limit_bytes)
+{
+    return max_u64(limit_bytes / MARGIN_SHARE, min_u64(MIN_MARGIN_BYTES, limit_bytes / 4));
+}
+
 /*
  * At its limit a cgroup without swap is killed, so the coldest pages go early, idle or not. A guest
  * that fills memory faster than this can empty it is held up by the kernel meanwhile.
@@ -74,7 +79,7 @@ static bool keeps_headroom(const struct ager *ager)
 static void keep_headroom(struct ager *ager)
 {
     uint64_t limit_bytes = ager->machine->config.memory_limit_bytes;
-    uint64_t goal_bytes = limit_bytes - limit_bytes / HEADROOM_SHARE;
+    uint64_t goal_bytes = limit_bytes - 2 * margin_bytes(limit_bytes);
     uint64_t usage_bytes = cgroup_usage_bytes(&ager->cgroup), reclaimed_bytes;
     struct vmm_error error;
 
@@ -244,9 +249,9 @@ static int prepare(struct ager *ager, const struct vmm_config *config, struct vm
     if (!ret && (config->memory_limit_bytes || config->kernel_aging))
         ret = cgroup_enter(&ager->cgroup, config->memory_limit_bytes, err);
     if (!ret && keeps_headroom(ager))
-        ret = cgroup_throttle(
-            &ager->cgroup, config->memory_limit_bytes - config->memory_limit_bytes / THROTTLE_SHARE,
-            err);
+        ret = cgroup_throttle(&ager->cgroup,
+                              config->memory_limit_bytes - margin_bytes(config->memory_limit_bytes),
+                              err);
     if (!ret && !ager->by_page)
         ret = kernel_aging_create(&ager->cgroup, &ager->settings, &ager->method, err);
     return ret;
