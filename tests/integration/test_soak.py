@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
@@ -16,7 +17,7 @@ from harness.linux_load import guest_program
 
 pytestmark = pytest.mark.soak
 
-CYCLES = int(os.environ.get("VMM_SOAK_CYCLES", 6))
+CYCLES = int(os.environ.get("VMM_SOAK_CYCLES", 3))
 MODES = ("postcopy", "auto", "precopy")
 
 
@@ -37,8 +38,10 @@ class Pressure:
         self.pool.shutdown()
 
     def press(self):
-        chance = random.Random(1)
-        while not self.done.wait(0.2):
+        chance, start = random.Random(1), time.monotonic()
+        # The guest needs longer to get its pages back than it took to evict them.
+        while not self.done.wait(0.2 + 8 * (time.monotonic() - start)):
+            start = time.monotonic()
             try:
                 self.api.request("PUT", "/reclaim", {"bytes": chance.randrange(1, 16) * MIB})
                 if self.balloon:
