@@ -53,7 +53,7 @@ def one_run(args: argparse.Namespace, aged: bool, backend: str = "") -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--memory", type=int, default=256, metavar="MIB")
     parser.add_argument("--hot", type=int, default=24, metavar="MIB")
     parser.add_argument("--period", type=float, default=3, metavar="SECONDS",

@@ -62,7 +62,7 @@ def tcp_rate(address: str, seconds: float, to_guest: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each case in a round")
     parser.add_argument("--aio", default="io_uring", choices=["io_uring", "threads"],
                         help="QEMU's disk engine")
@@ -82,7 +82,7 @@ def main() -> None:
             "--net", f"tap={names[0]}", "--cmdline", f"{CMDLINE} address={ADDRESSES['vmm']}")
         guests["vmm"].expect("ready\n")
         guests["QEMU"] = Qemu(
-            # In the lab, the second I/O APIC's interrupts never arrive. The last bus is found first.
+            # With a second I/O APIC, the guest hangs in the lab. It finds the last bus first.
             "-M", "ioapic2=off", "-global", "virtio-mmio.force-legacy=false",
             "-drive", f"id=a,if=none,format=raw,aio={args.aio},file={theirs}",
             "-drive", f"id=b,if=none,format=raw,readonly=on,file.locking=off,file={tools}",

@@ -86,7 +86,7 @@ static void end_vcpus(struct machine *machine)
 {
     vcpus_order(machine->vm, VCPUS_QUIT);
     while (!vcpus_wait_parked(machine->vm, deadline_after_ms(STUCK_MS)))
-        pager_refuse_delegated(machine->memory->pager);
+        pager_refuse_delegated(machine->vm->memory->pager);
     vcpus_join(machine->vm);
 }
 
