@@ -48,7 +48,7 @@ static uint64_t next_random(uint64_t *state)
 /* Each link lies at another offset in its page, or all would compete for one cache set. */
 static void **link_in(uintptr_t *memory, size_t page)
 {
-    return (void **)(memory + page * PAGE_WORDS + page * 8 % random_words);
+    return (void **)(memory + page * PAGE_WORDS + page * 8 % (PAGE_WORDS / 4));
 }
 
 static void *build_cycle(size_t pages, size_t hot_pages)

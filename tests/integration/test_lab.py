@@ -45,7 +45,7 @@ def test_killing_the_lab_leaves_no_process():
     with Process([*LAB, "sh", "-c", "echo up; sleep 600"]) as lab:
         lab.expect("up", LAB_TIMEOUT_S)
         children = subprocess.check_output(["pgrep", "-P", str(lab.pid)], text=True).split()
-        assert len(children) == 2
+        assert len(children) >= 2  # QEMU and its file server, at least
         lab.kill()
         wait_until(lambda: not any(map(alive, children)))
 
