@@ -95,8 +95,9 @@ static void pages_age_only_as_the_guest_progresses(void **state UNUSED)
         ages_begin(&ages);
         ages_armed(&ages, 0, ages_observe(&ages, 0, passes ? 0 : UINT64_MAX));
         ages_end(&ages, 1.0 / 8);
+        assert_int_equal(ages_idle(&ages, 0, WINDOW), ~hot);
     }
-    assert_int_equal(passes, 8 * (WINDOW + 1));
+    assert_int_equal(passes, 8 * WINDOW + 1);
     ages_free(&ages);
 }
 

@@ -154,7 +154,8 @@ void ages_end(struct ages *ages, double progress)
         ages->budget_ns = MAX_BUDGET_NS;
     ages->stalled = cost_ns > ages->period_ns / STALL_SHARE;
     ages->fraction += ages->stalled ? 0 : progress;
-    if (ages->fraction < 1)
+    ages->lagging = ages->fraction < 1;
+    if (ages->lagging)
         return;
     ages->fraction -= 1;
     if (++ages->now % ages->window == 0) {
@@ -166,11 +167,12 @@ void ages_end(struct ages *ages, double progress)
 uint64_t ages_idle(const struct ages *ages, uint64_t index, uint32_t passes)
 {
     const uint32_t *seen = ages->seen + index * AGES_WORD_PAGES;
+    /* Idleness is known up to the last pass, which is the one before this. */
+    uint32_t next = ages->now + ages->lagging;
     uint64_t idle = 0;
 
-    /* `now` is the number of the next pass, and idleness is known only up to the last one. */
     for_each_bit(bit, ~ages->words[index].settled) idle |=
-        (uint64_t)(!passes || ages->now - seen[bit] > passes) << bit;
+        (uint64_t)(!passes || next - seen[bit] > passes) << bit;
     return idle;
 }
 

@@ -31,6 +31,7 @@ struct ages {
     uint32_t window; /* a page is hot until it has been idle for this many passes */
     uint32_t now;
     double fraction; /* of a pass, beyond `now` */
+    bool lagging;    /* the last pass did not advance `now` */
     uint64_t *hot;   /* the caller's bitmap */
     uint64_t hot_pages;
     struct ages_word *words;
