@@ -1,5 +1,4 @@
 /* The public life-cycle calls, on real KVM with the built-in guest. */
-#include <dirent.h>
 #include <malloc.h>
 #include <poll.h>
 #include <signal.h>
@@ -12,18 +11,6 @@
 #include "vmm/base/file.h"
 
 #define BUSY "memory,size=4M,touch=line"
-
-static int count_entries(const char *folder)
-{
-    DIR *listing = opendir(folder);
-    int count = 0;
-
-    assert_non_null(listing);
-    while (readdir(listing))
-        count++;
-    closedir(listing);
-    return count;
-}
 
 static uint64_t address_space_pages(void)
 {

@@ -1,5 +1,4 @@
 /* Migrations between VMs of one process, so that ThreadSanitizer sees both sides. */
-#include <dirent.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -93,21 +92,9 @@ static void finish(struct guest *source, struct move *move)
     *source = move->target;
 }
 
-static int count_descriptors(void)
-{
-    DIR *listing = opendir("/proc/self/fd");
-    int count = 0;
-
-    assert_non_null(listing);
-    while (readdir(listing))
-        count++;
-    closedir(listing);
-    return count;
-}
-
 static void every_mode_moves_the_guest_and_leaks_no_descriptor(UNUSED void **state)
 {
-    int descriptors = count_descriptors();
+    int descriptors = count_entries("/proc/self/fd");
     struct guest guest;
     struct move move;
 
@@ -121,7 +108,7 @@ static void every_mode_moves_the_guest_and_leaks_no_descriptor(UNUSED void **sta
     }
     verify(&guest);
     guest_destroy(&guest);
-    assert_int_equal(count_descriptors(), descriptors);
+    assert_int_equal(count_entries("/proc/self/fd"), descriptors);
 }
 
 static void recovering_again_and_again_loses_no_page(UNUSED void **state)

@@ -1,6 +1,7 @@
 /* What every unit test includes. */
 #pragma once
 
+#include <dirent.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -26,3 +27,15 @@
         if (!strstr(error.message, words))                                                         \
             fail_msg("%s said \"%s\", not \"%s\"", #call, error.message, words);                   \
     } while (0)
+
+static inline int count_entries(const char *folder)
+{
+    DIR *listing = opendir(folder);
+    int count = 0;
+
+    assert_non_null(listing);
+    while (readdir(listing))
+        count++;
+    closedir(listing);
+    return count;
+}
