@@ -29,7 +29,7 @@ def _places(item: pytest.Item) -> set[str]:
     places = {place for mark, place in (("lab", "stable"), ("lab_latest", "latest"))
               if mark in marks}
     if not places:
-        native = boots_linux() if "linux" in marks else has_kvm()
+        native = "outside" in marks or (boots_linux() if "linux" in marks else has_kvm())
         places = {"native" if native else "stable"}
     if "arm64" in marks and ARCH != "arm64":
         places.add("arm64")

@@ -27,12 +27,15 @@ def main() -> int:
     parser.add_argument("--kernel", choices=FLAVOURS, default=Lab.kernel)
     parser.add_argument("--cpus", type=int, default=Lab.cpus, metavar="N")
     parser.add_argument("--memory", type=mebibytes, default=Lab.memory_mib, metavar="SIZE")
+    parser.add_argument("--cpu", default=Lab.cpu, metavar="MODEL", help="one of QEMU's models")
+    parser.add_argument("--icount", action="store_true", help="run on an instruction clock")
     parser.add_argument("command", nargs="+", metavar="COMMAND")
     args = parser.parse_args()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda caught, _: sys.exit(128 + caught))
     try:
-        return Lab(args.arch, args.kernel, args.cpus, args.memory).run(args.command, stdin=0)
+        lab = Lab(args.arch, args.kernel, args.cpus, args.memory, args.cpu, args.icount)
+        return lab.run(args.command, stdin=0)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except LabError as error:

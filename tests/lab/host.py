@@ -18,6 +18,7 @@ from typing import IO
 from . import cpio, debian
 from .kernel import Kernel, stock_kernel
 from .paths import ARCH, CACHE, CHECKOUT, IN_LAB, LabError, build_dir, cached
+from .slots import lab_slots
 
 _HERE = Path(__file__).parent
 _VIRTIOFSD = "/usr/lib/qemu/virtiofsd"
@@ -26,24 +27,28 @@ _DIE_WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"]
 _FRAME = struct.Struct("<II")  # see relay.c
 _ALIVE, _STDOUT, _STDERR, _STATUS = range(4)
 _CMDLINE = "quiet panic=-1 oops=panic mitigations=off init_on_alloc=0 nokaslr cryptomgr.notests"
+_REAL_CLOCK = ["-accel", "tcg,thread=multi"]
+_INSTRUCTION_CLOCK = ["-accel", "tcg,thread=single", "-icount", "shift=0,sleep=off"]
 
 
 @dataclass(frozen=True)
 class _Board:
     qemu: str
+    cpu: str
     compiler: str
     cmdline: str
     modules: tuple[str, ...] = ()
     programs: tuple[str, ...] = ()
+    cpu_flags: str = ""  # for every model
 
 
 _BOARDS = {
     # Five-level paging and byte-wise string instructions are slow to emulate. QEMU 7.2's
     # CMPXCHG16B can leak an earlier operand into EFLAGS, which crashes kernels at random.
-    "amd64": _Board("qemu-system-x86_64 -M q35,sata=off,smbus=off -cpu max,-la57,-erms,-fsrm,-cx16",
-                    "x86_64-linux-gnu-gcc", "console=ttyS0 no_timer_check tsc=reliable",
-                    modules=("kvm_amd",), programs=("idle_vms",)),
-    "arm64": _Board("qemu-system-aarch64 -M virt,virtualization=on,gic-version=3 -cpu neoverse-n1",
+    "amd64": _Board("qemu-system-x86_64 -M q35,sata=off,smbus=off", "max", "x86_64-linux-gnu-gcc",
+                    "console=ttyS0 no_timer_check tsc=reliable", modules=("kvm_amd",),
+                    programs=("idle_vms",), cpu_flags=",+svm,+npt,-la57,-erms,-fsrm,-cx16"),
+    "arm64": _Board("qemu-system-aarch64 -M virt,virtualization=on,gic-version=3", "neoverse-n1",
                     "aarch64-linux-gnu-gcc", "console=ttyAMA0"),
 }
 
@@ -54,10 +59,17 @@ class Lab:
     kernel: str = "stable"
     cpus: int = 1  # with more, QEMU's x86 emulation resets guests at random
     memory_mib: int = 4096
+    cpu: str = ""  # one of QEMU's models, with any flags; by default the board's
+    icount: bool = False  # time is a count of instructions, and idle time is skipped
 
     def run(self, command: Sequence[str | Path], *, stdin: int | None = None,
-            stdout: IO[bytes] | None = None, stderr: IO[bytes] | None = None) -> int:
-        """Returns the command's exit status. Raises LabError if the lab itself dies."""
+            stdout: IO[bytes] | None = None, stderr: IO[bytes] | None = None,
+            cable: socket.socket | None = None) -> int:
+        """Returns the command's exit status. Raises LabError if the lab itself dies.
+
+        Two labs that are given the ends of a socket pair as their `cable` each have an Ethernet
+        card, for `modprobe virtio_net` to find. Their caller holds `lab_slots(2)` for them.
+        """
         if IN_LAB:
             raise LabError("this is already the lab")
         kernel = stock_kernel(self.kernel, self.arch)
@@ -65,6 +77,8 @@ class Lab:
         image = self._initramfs(kernel, command)
 
         with contextlib.ExitStack() as stack:
+            if not cable:
+                stack.enter_context(lab_slots(1))
             initrd, log = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
             initrd.write(image)
             initrd.flush()
@@ -75,8 +89,11 @@ class Lab:
             inward, lab_input = (stack.enter_context(end) for end in socket.socketpair())
             outward, lab_output = (stack.enter_context(end) for end in socket.socketpair())
             board = _BOARDS[self.arch]
-            _spawn(stack, messages, [initrd, log, files, lab_input, lab_output], [
-                *board.qemu.split(), "-accel", "tcg,thread=multi", "-smp", str(self.cpus),
+            cables = [cable] if cable else []
+            _spawn(stack, messages, [initrd, log, files, lab_input, lab_output, *cables], [
+                *board.qemu.split(), "-cpu", (self.cpu or board.cpu) + board.cpu_flags,
+                "-smp", str(self.cpus), *(_INSTRUCTION_CLOCK if self.icount else _REAL_CLOCK),
+                *(word for end in cables for word in _network_card(end)),
                 "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
                 "-m", str(self.memory_mib), "-M", "memory-backend=ram",
                 "-object", f"memory-backend-memfd,id=ram,size={self.memory_mib}M,share=on",
@@ -130,6 +147,11 @@ class Lab:
             "lab/command": os.fsencode("/bin/cat /run/lab/input | /run/lab/relay /run/lab/output "
                                        f"{shlex.join(map(str, words))}\n"),
         })
+
+
+def _network_card(cable: socket.socket) -> list[str]:
+    return ["-netdev", f"socket,id=cable,fd={cable.fileno()}", "-device",
+            f"virtio-net-pci,netdev=cable,romfile=,mac=02:00:00:00:00:{cable.fileno() % 256:02x}"]
 
 
 def _shared_folder(path: Path) -> Path:

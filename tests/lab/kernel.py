@@ -12,6 +12,7 @@ from .paths import ARCH, LabError, cached
 
 # Flavour: (suite, metapackage).
 FLAVOURS = {
+    "oldest": ("bookworm", "linux-image-cloud-{arch}"),
     "stable": ("bookworm", "linux-image-6.12-cloud-{arch}"),
     "latest": ("trixie-backports", "linux-image-cloud-{arch}"),
     "16k": ("trixie-backports", "linux-image-{arch}-16k"),
