@@ -2,15 +2,17 @@
 
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from harness import CHECKOUT, IN_LAB, Process, wait_until
+from harness import CHECKOUT, Process, wait_until
+from lab.host import Lab
 
 LAB = [CHECKOUT / "dev", "lab", "--memory", "512M", "--"]
 LAB_TIMEOUT_S = 300
-outside = pytest.mark.skipif(bool(IN_LAB), reason="the lab does not nest")
+outside = pytest.mark.outside
 
 
 @outside
@@ -45,9 +47,24 @@ def test_killing_the_lab_leaves_no_process():
     with Process([*LAB, "sh", "-c", "echo up; sleep 600"]) as lab:
         lab.expect("up", LAB_TIMEOUT_S)
         children = subprocess.check_output(["pgrep", "-P", str(lab.pid)], text=True).split()
-        assert len(children) >= 2  # QEMU and its file server, at least
+        assert len(children) == 2  # QEMU and its file server
         lab.kill()
         wait_until(lambda: not any(map(alive, children)))
+
+
+def exit_storm(lab, seconds):
+    with tempfile.TemporaryFile() as output:
+        assert lab.run([lab.program("exit_storm"), str(seconds)], stdout=output) == 0
+        output.seek(0)
+        return int(output.read().split()[1])
+
+
+@outside
+@pytest.mark.x86
+@pytest.mark.slow
+@pytest.mark.timeout(LAB_TIMEOUT_S)
+def test_an_interrupt_that_the_emulator_loses_does_not_hang_the_lab():
+    assert exit_storm(Lab(memory_mib=512), 60) > 1000
 
 
 @pytest.mark.lab

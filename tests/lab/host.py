@@ -1,7 +1,9 @@
 """Boots the emulated host and runs one command in it."""
 
 import contextlib
+import json
 import os
+import re
 import resource
 import shlex
 import socket
@@ -10,7 +12,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -22,7 +25,12 @@ from .slots import lab_slots
 
 _HERE = Path(__file__).parent
 _VIRTIOFSD = "/usr/lib/qemu/virtiofsd"
-_SILENCE_LIMIT_S = 300  # a living lab sends heartbeats
+_BOOT_LIMIT_S = 300
+_SILENCE_LIMIT_S = 60  # a living lab sends heartbeats
+# At each exit from a guest, QEMU's AMD-V updates the CPU's pending requests without its lock
+# (do_vmexit in svm_helper.c), and so can erase the notice of an interrupt. If that was the timer's,
+# the lab stands still until any other interrupt arrives. So a quiet lab is sent one this often.
+_PROD_S = 0.1
 _DIE_WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"]
 _FRAME = struct.Struct("<II")  # see relay.c
 _ALIVE, _STDOUT, _STDERR, _STATUS = range(4)
@@ -61,6 +69,12 @@ class Lab:
     memory_mib: int = 4096
     cpu: str = ""  # one of QEMU's models, with any flags; by default the board's
     icount: bool = False  # time is a count of instructions, and idle time is skipped
+    prod: bool = True  # see _PROD_S
+
+    def flags(self) -> list[str]:
+        """What makes `./dev lab` boot this lab."""
+        return [f"--arch={self.arch}", f"--kernel={self.kernel}", f"--cpus={self.cpus}",
+                f"--memory={self.memory_mib}M", f"--cpu={self.cpu}", *["--icount"] * self.icount]
 
     def run(self, command: Sequence[str | Path], *, stdin: int | None = None,
             stdout: IO[bytes] | None = None, stderr: IO[bytes] | None = None,
@@ -88,9 +102,11 @@ class Lab:
             files = _share_root(stack, messages)
             inward, lab_input = (stack.enter_context(end) for end in socket.socketpair())
             outward, lab_output = (stack.enter_context(end) for end in socket.socketpair())
+            monitor, lab_monitor = (stack.enter_context(end) for end in socket.socketpair())
             board = _BOARDS[self.arch]
             cables = [cable] if cable else []
-            _spawn(stack, messages, [initrd, log, files, lab_input, lab_output, *cables], [
+            ends = [files, lab_input, lab_output, lab_monitor]
+            _spawn(stack, messages, [initrd, log, *ends, *cables], [
                 *board.qemu.split(), "-cpu", (self.cpu or board.cpu) + board.cpu_flags,
                 "-smp", str(self.cpus), *(_INSTRUCTION_CLOCK if self.icount else _REAL_CLOCK),
                 *(word for end in cables for word in _network_card(end)),
@@ -100,6 +116,8 @@ class Lab:
                 "-kernel", str(kernel.uncompressed), "-initrd", f"/dev/fd/{initrd.fileno()}",
                 "-append", f"{_CMDLINE} {board.cmdline}",
                 "-chardev", f"file,id=log,path={log_path},append=on", "-serial", "chardev:log",
+                "-chardev", f"socket,id=monitor,fd={lab_monitor.fileno()}",
+                "-mon", "monitor,mode=control",
                 "-chardev", f"socket,id=files,fd={files.fileno()}",
                 "-device", "vhost-user-fs-pci,chardev=files,tag=outer",
                 "-device", "virtio-serial-pci,max_ports=3",
@@ -107,17 +125,20 @@ class Lab:
                 "-device", "virtserialport,chardev=input,nr=1,name=input",
                 "-chardev", f"socket,id=output,fd={lab_output.fileno()}",
                 "-device", "virtserialport,chardev=output,nr=2,name=output"])
-            for passed_on in (files, lab_input, lab_output):
+            for passed_on in ends:
                 passed_on.close()
-            status = _relay(outward, inward, stdin, stdout or sys.stdout.buffer,
-                            stderr or sys.stderr.buffer)
+            status = _relay(_frames(outward, self.prod and not self.icount), inward, stdin,
+                            stdout or sys.stdout.buffer, stderr or sys.stderr.buffer)
             last_words = log.read().decode(errors="replace").splitlines()[-60:]
+            if status is None:
+                last_words += _cpu_state(monitor)
         if status is None:
             raise LabError("\n".join([*last_words, "the lab itself died or hung; "
                                       "this is not a failure of the command"]))
         return status
 
-    def _program(self, name: str) -> Path:
+    def program(self, name: str) -> Path:
+        """One of this folder's C files, compiled for the lab."""
         source = _HERE / f"{name}.c"
         compiler = _BOARDS[self.arch].compiler
         return cached(f"{name}-{self.arch}", source.read_bytes(), lambda folder: debian.run(
@@ -138,8 +159,8 @@ class Lab:
             "init": _HERE / "init.sh",
             "bin/busybox": system / "bin/busybox",
             **{f"modules/{i:02}-{path.name}": path for i, path in enumerate(modules)},
-            **{name: self._program(name) for name in board.programs},
-            "lab/relay": self._program("relay"),
+            **{name: self.program(name) for name in board.programs},
+            "lab/relay": self.program("relay"),
             "lab/bin/modprobe": '#!/bin/sh\nexec /sbin/modprobe -d /run/lab/kernel "$@"\n',
             "lab/settings": f"SYSTEM={shlex.quote(str(system))}\n"
                             f"KERNEL_ROOT={shlex.quote(str(kernel.root))}\n"
@@ -199,20 +220,57 @@ def _feed(source: int | None, inward: socket.socket) -> None:
         inward.shutdown(socket.SHUT_WR)
 
 
-def _relay(outward: socket.socket, inward: socket.socket, stdin: int | None, stdout: IO[bytes],
-           stderr: IO[bytes]) -> int | None:
+def _frames(outward: socket.socket, prod: bool) -> Iterator[tuple[int, int, bytes]]:
+    """Each frame's kind, value and data, until the lab ends or falls silent."""
+    pending = b""
+    deadline = time.monotonic() + _BOOT_LIMIT_S
+    outward.settimeout(_PROD_S)
+    while time.monotonic() < deadline:
+        try:
+            if not (received := outward.recv(65536)):
+                return
+        except TimeoutError:
+            with contextlib.suppress(OSError):
+                outward.send(b"?" * prod)
+            continue
+        except ConnectionResetError:
+            return
+        pending += received
+        while len(pending) >= _FRAME.size:
+            kind, value = _FRAME.unpack_from(pending)
+            end = _FRAME.size + (value if kind in (_STDOUT, _STDERR) else 0)
+            if len(pending) < end:
+                break
+            yield kind, value, pending[_FRAME.size:end]
+            pending = pending[end:]
+        deadline = time.monotonic() + _SILENCE_LIMIT_S
+
+
+def _relay(frames: Iterator[tuple[int, int, bytes]], inward: socket.socket, stdin: int | None,
+           stdout: IO[bytes], stderr: IO[bytes]) -> int | None:
     """Passes the command's streams on. Returns its status, or None if the lab ended first."""
     feeder = threading.Thread(target=_feed, args=(stdin, inward), daemon=True)
-    outward.settimeout(_SILENCE_LIMIT_S)
-    with outward.makefile("rb") as frames, contextlib.suppress(TimeoutError, ConnectionResetError):
-        while len(header := frames.read(_FRAME.size)) == _FRAME.size:
-            kind, value = _FRAME.unpack(header)
-            if kind == _STATUS:
-                return int(value)
-            if feeder.ident is None:
-                feeder.start()
-            if kind != _ALIVE:
-                stream = stdout if kind == _STDOUT else stderr
-                stream.write(frames.read(value))
-                stream.flush()
+    for kind, value, data in frames:
+        if kind == _STATUS:
+            return value
+        if feeder.ident is None:
+            feeder.start()
+        if kind != _ALIVE:
+            stream = stdout if kind == _STDOUT else stderr
+            stream.write(data)
+            stream.flush()
     return None
+
+
+def _cpu_state(monitor: socket.socket) -> list[str]:
+    """Where a hung lab's CPU is, and which interrupts it has yet to take."""
+    requests = [{"execute": "qmp_capabilities"}, *(
+        {"execute": "human-monitor-command", "arguments": {"command-line": f"info {what}"}}
+        for what in ("registers", "lapic")), {"execute": "quit"}]
+    text = ""
+    monitor.settimeout(_SILENCE_LIMIT_S)
+    with contextlib.suppress(OSError), monitor.makefile() as replies:
+        monitor.sendall("".join(map(json.dumps, requests)).encode())
+        for reply in replies:
+            text += json.loads(reply).get("return") or ""
+    return re.findall(r"^(?:[RE]?IP=| PC=|PSTATE=|LVTT|Timer|ISR|IRR)[^\r\n]*", text, re.MULTILINE)

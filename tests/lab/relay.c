@@ -2,7 +2,8 @@
  * relay PORT COMMAND...: runs the lab's command and sends its output and status to the outside.
  *
  * One port carries everything, so the status cannot overtake the last output. A frame is a
- * little-endian 32-bit kind, a 32-bit value and, for output, that many bytes.
+ * little-endian 32-bit kind, a 32-bit value and, for output, that many bytes. Whatever comes
+ * in on the port is answered with a sign of life.
  */
 #include <err.h>
 #include <fcntl.h>
@@ -10,6 +11,7 @@
 #include <stdint.h>
 #include <sys/ioctl.h>
 #include <sys/pidfd.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -70,7 +72,7 @@ int main(int argc, char **argv)
 
     if (argc < 3)
         errx(2, "usage: relay PORT COMMAND...");
-    int port = open(argv[1], O_WRONLY | O_CLOEXEC);
+    int port = open(argv[1], O_RDWR | O_CLOEXEC);
     if (port < 0 || pipe2(out, O_CLOEXEC) || pipe2(errors, O_CLOEXEC))
         err(1, "%s", argv[1]);
     send_frame(port, &(struct frame){.kind = FRAME_ALIVE}, 0);
@@ -87,11 +89,17 @@ int main(int argc, char **argv)
         {.fd = pidfd_open(child, 0), .events = POLLIN},
         {.fd = out[0], .events = POLLIN},
         {.fd = errors[0], .events = POLLIN},
+        {.fd = port, .events = POLLIN},
     };
     if (watched[0].fd < 0)
         err(1, "cannot start %s", argv[2]);
+    /* A busy lab must not pass for a dead one. */
+    setpriority(PRIO_PROCESS, 0, PRIO_MIN);
     while (!watched[0].revents) {
-        if (poll(watched, sizeof(watched) / sizeof(watched[0]), HEARTBEAT_MS) == 0)
+        char prods[256];
+
+        if (poll(watched, sizeof(watched) / sizeof(watched[0]), HEARTBEAT_MS) == 0 ||
+            (watched[3].revents && read(port, prods, sizeof(prods)) > 0))
             send_frame(port, &(struct frame){.kind = FRAME_ALIVE}, 0);
         forward(port, FRAME_STDOUT, out[0]);
         forward(port, FRAME_STDERR, errors[0]);
