@@ -1,4 +1,4 @@
-"""Fixtures, and the markers that decide where a test runs (see pytest.ini)."""
+"""Fixtures, and what the markers of pytest.ini do."""
 
 import json
 import shutil
@@ -10,70 +10,43 @@ from typing import Any
 
 import pytest
 
-from harness import ARCH, IN_LAB, TIMEOUT_S, Vmm
+from harness import IN_LAB, Vmm, placement
 from harness.devices import root_disk
-from harness.host import boots_linux, has_kvm
+from harness.skips import is_expected
 
 _VMM = pytest.StashKey[Vmm]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--soak", action="store_true", help="run the soak tests, and only those")
-    parser.addoption("--place", help="run only the tests that --plan lists for this place")
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
+    parser.addoption("--only-in", default="", metavar="'ARCH KERNEL'", help="run in this lab")
     parser.addoption("--plan", type=Path, help="a JSON file to list the tests of each place in")
-
-
-def _places(item: pytest.Item) -> set[str]:
-    """Where a test belongs: `native`, the lab's `stable` or `latest`, and perhaps `arm64` too."""
-    marks = {mark.name for mark in item.iter_markers()}
-    places = {place for mark, place in (("lab", "stable"), ("lab_latest", "latest"))
-              if mark in marks}
-    if not places:
-        native = "outside" in marks or (boots_linux() if "linux" in marks else has_kvm())
-        places = {"native" if native else "stable"}
-    if "arm64" in marks and ARCH != "arm64":
-        places.add("arm64")
-    return places
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    soak = config.getoption("--soak")
-    wanted = [item for item in items if bool(item.get_closest_marker("soak")) == soak]
-    plan = config.getoption("--plan")
-    if place := config.getoption("--place"):
-        planned = set(json.loads(plan.read_text())[place])
-        wanted = [item for item in wanted if item.nodeid in planned]
-        if missing := planned - {item.nodeid for item in wanted}:
-            raise pytest.UsageError(f"test ids must be the same everywhere; not here: {missing}")
-    elif plan:
-        by_place: dict[str, list[str]] = {}
-        for item in wanted:
-            for place in _places(item):
-                by_place.setdefault(place, []).append(item.nodeid)
-        plan.write_text(json.dumps(by_place))
-        # It needs the network, which the lab lacks.
-        if any("debian_disk" in getattr(item, "fixturenames", ()) for item in wanted):
-            root_disk()
-    config.hook.pytest_deselected(items=list(set(items) - set(wanted)))
-    items[:] = wanted
+    items[:] = [item for item in items
+                if bool(item.get_closest_marker("soak")) == config.option.soak]
+    if config.option.plan:
+        named = config.option.keyword or any("::" in arg for arg in config.args)
+        plan = placement.plan(items, config.option.only_in, config.option.all, bool(named))
+        if not plan["places"]:
+            raise pytest.UsageError("no test was chosen"
+                                    + ("; --all has some" if plan["left_out"] else ""))
+        config.option.plan.write_text(json.dumps(plan))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker("x86") and ARCH != "amd64":
-        pytest.skip("only for x86-64")
-    if not IN_LAB and "native" not in _places(item):
-        pytest.skip("needs the lab; run it through ./dev test")
-    if IN_LAB == "stable" and _places(item) - {"arm64"} == {"latest"}:
-        pytest.skip("needs the lab's latest kernel")
+    if not IN_LAB and placement.NATIVE not in placement.places(item):
+        pytest.fail("this test needs the lab; run it through ./dev test", pytrace=False)
 
 
 @pytest.fixture(autouse=True)
 def _time_limit(request: pytest.FixtureRequest) -> Iterator[None]:
     """Turns a hang into one failure."""
-    marker = request.node.get_closest_marker("timeout")
-    limit_s = marker.args[0] if marker else 0 if request.config.option.soak else 4 * TIMEOUT_S
+    limit_s = placement.time_limit_s(request.node, bool(IN_LAB))
     signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"still running after {limit_s:g} s"))
     signal.alarm(int(limit_s))
     yield
@@ -105,8 +78,25 @@ def debian_disk(tmp_path: Path) -> Iterator[Path]:
 
 
 @pytest.hookimpl(hookwrapper=True)
+def pytest_make_collect_report() -> Generator[None, Any, None]:
+    report = (yield).get_result()
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"a file may not skip: {report.longrepr}"
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     report = (yield).get_result()
+    if report.skipped:
+        name = f"{item.path.name}::{item.name}"
+        reason = getattr(report, "wasxfail", None) or report.longreprtext
+        if isinstance(report.longrepr, tuple):
+            reason = report.longrepr[2].removeprefix("Skipped: ")
+        if is_expected(name, reason):
+            item.user_properties += [("passed", 0), ("skipped", {name: reason})]
+        else:
+            report.outcome = "failed"
+            report.longrepr = f"a skip that tests/harness/skips.py does not expect here: {reason}"
     if report.failed and _VMM in item.stash:
         for process in item.stash[_VMM].processes[-4:]:
             report.sections.append((f"process {process.pid}", process.report()))

@@ -15,8 +15,20 @@ from .qemu import Qemu
 _BOOT_TIMEOUT_S = 15
 
 
+def can_open(device: str) -> bool:
+    try:
+        os.close(os.open(device, os.O_RDWR))
+    except OSError:
+        return False
+    return True
+
+
+def has_userfaultfd() -> bool:
+    return can_open("/dev/userfaultfd")
+
+
 def has_kvm() -> bool:
-    return all(os.access(f"/dev/{name}", os.R_OK | os.W_OK) for name in ("kvm", "userfaultfd"))
+    return can_open("/dev/kvm") and has_userfaultfd()
 
 
 def _try_linux(verdict: Path) -> None:

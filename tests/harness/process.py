@@ -14,7 +14,8 @@ from typing import IO, Any, Self, TypeVar
 from lab.paths import IN_LAB
 
 # How long any one wait may take. It only bounds failures, so it is generous.
-TIMEOUT_S = 240.0 if IN_LAB else 60.0
+NATIVE_TIMEOUT_S, LAB_TIMEOUT_S = 60.0, 240.0
+TIMEOUT_S = LAB_TIMEOUT_S if IN_LAB else NATIVE_TIMEOUT_S
 
 _T = TypeVar("_T")
 

@@ -7,6 +7,8 @@ import pytest
 
 from harness import CHECKOUT
 
+pytestmark = pytest.mark.outside
+
 # A folder may include its own headers and those of any later row, but not its neighbours'.
 LIBRARY = [
     ["vmm/lib"],

@@ -4,18 +4,20 @@ import argparse
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
+from typing import Any
 
+from harness.host import boots_linux, can_open
 from lab.host import Lab
 from lab.kernel import FLAVOURS
-from lab.paths import ARCH, CACHE, CHECKOUT, LabError
+from lab.paths import ARCH, CHECKOUT, LabError
 
-from . import integration
-from .build import build, build_tsan
-from .groups import Job, run_group, run_side_by_side, summarize
-from .lint import lint
-from .unit import fuzz, fuzzer_names, unit_tests
+from .build import build
+from .fuzz import fuzzer_names, fuzzers
+from .integration import places
+from .lint import linters
+from .report import Report
+from .work import Queue, work_through
 
 _FUZZ_SECONDS = 60
 
@@ -26,41 +28,40 @@ def _parser(command: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    """A folder that every lab can write to."""
-    CACHE.mkdir(parents=True, exist_ok=True)
-    return tempfile.TemporaryDirectory(prefix="run-", dir=CACHE)
+def _run(queue: Queue[Any], threads: int = 0) -> int:
+    report = Report()
+    work_through([queue], report, threads)
+    return report.summarize()
 
 
-def _test_everything() -> int:
-    os.chdir(CHECKOUT)
-    built = run_group("build", lambda _: build())
-    if built.failed:
-        return summarize([built])
-    with _scratch() as scratch:
-        jobs: dict[str, Job] = {}
-        planned = run_group("collect", lambda _: jobs.update(
-            integration.jobs(["--durations=5"], Path(scratch))))
-        jobs |= {
-            "lint": lint,
-            "unit": lambda group: unit_tests(group, build()),
-            "unit, ThreadSanitizer": lambda group: unit_tests(group, build_tsan()),
-            "fuzz": lambda group: fuzz(group, fuzzer_names()),
-        }
-        return summarize([built, planned, *run_side_by_side(jobs)])
+def _hide_kvm() -> None:
+    """Starts this command again in a mount namespace where /dev/kvm cannot be opened."""
+    as_user = ["--map-current-user", "--keep-caps"] if os.geteuid() else []
+    os.execvp("unshare", ["unshare", "--mount", *as_user, "sh", "-ec",
+                          'mount --bind -o nodev /dev/kvm /dev/kvm; exec "$@"', "sh",
+                          *sys.orig_argv])
 
 
 def command_test(argv: list[str]) -> int:
-    if not argv:
-        return _test_everything()
     parser = _parser("test")
     parser.add_argument("--kernel", choices=FLAVOURS, help="run the chosen tests in this lab")
+    parser.add_argument("--all", action="store_true", help="run the slow tests too")
+    parser.add_argument("--no-kvm", action="store_true", help="hide this machine's KVM")
     args, for_pytest = parser.parse_known_args(argv)
-    only = Lab(args.arch, args.kernel or Lab.kernel) if args.kernel or args.arch != ARCH else None
-    build(args.arch)
-    with _scratch() as scratch:
-        jobs = integration.jobs(for_pytest, Path(scratch), only)
-        return summarize([run_group(name, job) for name, job in jobs.items()])
+    if args.no_kvm and can_open("/dev/kvm"):
+        _hide_kvm()
+    if args.kernel or args.arch != ARCH:
+        for_pytest.append(f"--only-in={args.arch} {args.kernel or Lab.kernel}")
+    if not for_pytest:
+        os.chdir(CHECKOUT)
+    report = Report()
+    with report.doing("preparing", "building"):
+        build()
+    queues: list[Queue[Any]] = [*places(for_pytest + ["--all"] * args.all, report)]
+    if not for_pytest:
+        queues += [fuzzers(fuzzer_names()), linters()]
+    work_through(queues, report)
+    return report.summarize()
 
 
 def command_soak(argv: list[str]) -> int:
@@ -79,8 +80,7 @@ def command_lint(argv: list[str]) -> int:
         if not path.exists() or not path.is_relative_to(CHECKOUT):
             raise LabError(f"{name} is not in the checkout")
         files += [item.relative_to(CHECKOUT) for item in (path, *path.rglob("*")) if item.is_file()]
-    workers = len(os.sched_getaffinity(0))
-    return summarize([run_group("lint", lambda group: lint(group, files, workers))])
+    return _run(linters(files))
 
 
 def _choose(kind: str, chosen: list[str], known: list[str]) -> list[str]:
@@ -92,7 +92,7 @@ def _choose(kind: str, chosen: list[str], known: list[str]) -> list[str]:
 def command_fuzz(argv: list[str]) -> int:
     seconds = int(argv.pop()) if argv and argv[-1].isdigit() else _FUZZ_SECONDS
     names = _choose("fuzzer", argv, fuzzer_names())
-    return summarize([run_group("fuzz", lambda group: fuzz(group, names, seconds))])
+    return _run(fuzzers(names, seconds), threads=1)
 
 
 def command_bench(argv: list[str]) -> int:
@@ -106,8 +106,6 @@ def command_bench(argv: list[str]) -> int:
 
 
 def command_demo(argv: list[str]) -> int:
-    from harness.host import boots_linux
-
     arch = _parser("demo").parse_args(argv).arch
     print(f"Building for {arch}.", flush=True)
     build(arch)

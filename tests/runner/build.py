@@ -8,7 +8,9 @@ from pathlib import Path
 from lab.debian import foreign_root
 from lab.paths import ARCH, CACHE, CHECKOUT, LabError, build_dir, cached, digest, locked
 
-from .groups import problem_of
+from .work import problem_of
+
+TSAN_DIR = CHECKOUT / "build-tsan"
 
 _CPU_FAMILY = {"amd64": "x86_64", "arm64": "aarch64"}
 
@@ -66,7 +68,7 @@ def build(arch: str = ARCH) -> Path:
 
 
 def build_tsan() -> Path:
-    return _build(CHECKOUT / "build-tsan", ["-Db_sanitize=thread"])
+    return _build(TSAN_DIR, ["-Db_sanitize=thread"])
 
 
 def build_fuzzers() -> Path:

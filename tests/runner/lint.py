@@ -7,13 +7,12 @@ import re
 import shlex
 import subprocess
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from lab.debian import foreign_root
 from lab.paths import ARCH, CACHE, CHECKOUT, build_dir, digest
 
-from .groups import Group, problem_of
+from .work import Check, Checks, problem_of
 
 
 def project_files() -> list[Path]:
@@ -44,7 +43,8 @@ def _clang_tidy(path: Path) -> str | None:
     source = CHECKOUT / path
     flags = _compile_flags().get(source) or [
         "-std=gnu17", "-D_GNU_SOURCE", "-I.", f"-I{CHECKOUT}", f"-I{CHECKOUT}/vmm/include"]
-    for arch, words, cpu in (("arm64", "arm64", "aarch64"), ("amd64", "x86|idle_vms", "x86_64")):
+    for arch, words, cpu in (("arm64", "arm64", "aarch64"),
+                             ("amd64", "x86|idle_vms|exit_storm", "x86_64")):
         if arch != ARCH and re.search(words, str(path)):
             flags = [*flags, f"--target={cpu}-linux-gnu", f"--sysroot={foreign_root(arch)}"]
     build_dir().mkdir(exist_ok=True)
@@ -66,12 +66,17 @@ def _is_test(path: Path) -> bool:
     return path.name.startswith("test_") or path.parts[:2] == ("tests", "integration")
 
 
-def lint(group: Group, files: Sequence[Path] = (), workers: int = 1) -> None:
-    """Checks `files`, which are relative to the checkout, or else the whole project."""
+def _tidy_all(paths: Sequence[Path]) -> str | None:
+    return "".join(filter(None, map(_clang_tidy, paths))) or None
+
+
+def linters(files: Sequence[Path] = ()) -> Checks:
+    """The checks of `files`, which are relative to the checkout, or else the whole project."""
     by_language: dict[str, list[Path]] = {"c": [], "sh": [], "py": []}
     for path in files or project_files():
         by_language.get(_language(path), []).append(path)
 
+    checks: list[Check] = []
     mypy_cache = CACHE / "mypy" / digest(CHECKOUT)
     for command, paths in (
             (["clang-format", "--dry-run", "--Werror"], by_language["c"]),
@@ -80,11 +85,14 @@ def lint(group: Group, files: Sequence[Path] = (), workers: int = 1) -> None:
             (["/usr/bin/mypy", "--scripts-are-modules", f"--cache-dir={mypy_cache}"],
              [path for path in by_language["py"] if not _is_test(path)])):
         if paths:
-            group.check(os.path.basename(command[0]),
-                        problem_of(*command, *paths, cwd=CHECKOUT,
-                                   env=dict(os.environ, PYTHONPATH="")))
+            checks.append((os.path.basename(command[0]), functools.partial(
+                problem_of, *command, *paths, cwd=CHECKOUT, env=dict(os.environ, PYTHONPATH=""))))
 
-    if sources := [path for path in by_language["c"] if path.suffix == ".c"]:
-        with ThreadPoolExecutor(workers) as pool:
-            problems = [problem for problem in pool.map(_clang_tidy, sources) if problem]
-        group.check("clang-tidy", "".join(problems) or None)
+    by_folder: dict[Path, list[Path]] = {}
+    for path in by_language["c"]:
+        if path.suffix == ".c":
+            by_folder.setdefault(path.parent, []).append(path)
+    # The largest first, so that the CPUs finish together.
+    for folder in sorted(by_folder, key=lambda folder: -len(by_folder[folder])):
+        checks.append((f"clang-tidy {folder}", functools.partial(_tidy_all, by_folder[folder])))
+    return Checks("lint", checks)
