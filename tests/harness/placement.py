@@ -19,9 +19,9 @@ _ORDER = [_ARM64, _LATEST, _OLDEST, NATIVE, _STABLE]
 
 
 def needs(function: Callable[[], object]) -> pytest.MarkDecorator:
-    """Marks a test for which `function` is first called outside the lab, to fill the cache.
+    """Marks a test for which `function` is first called outside the lab, once in a run.
 
-    The lab has no network, and compiles slowly.
+    The lab has no network, and compiles slowly. It can read the cache and the build folder.
     """
     return pytest.mark.needs.with_args(function)
 
@@ -31,7 +31,7 @@ def _fits_here(marks: set[str]) -> bool:
         return True
     if "linux" in marks:
         return boots_linux()
-    return has_userfaultfd() if "pager" in marks else has_kvm()
+    return has_userfaultfd() if "no_kvm" in marks else has_kvm()
 
 
 def places(item: pytest.Item, only_in: str = "") -> set[str]:

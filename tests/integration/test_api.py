@@ -65,6 +65,7 @@ def body_schema(operation):
     return operation["requestBody"]["content"]["application/json"]["schema"]
 
 
+@pytest.mark.no_kvm
 def test_the_server_checks_what_the_description_says(monitor):
     count = 0
     for method, path, operation in operations():
@@ -76,6 +77,7 @@ def test_the_server_checks_what_the_description_says(monitor):
     assert count > 300
 
 
+@pytest.mark.no_kvm
 def test_the_description_lacks_no_route_or_field():
     source = "".join(path.read_text() for path in (CHECKOUT / "vmm/api").glob("*.c"))
     routes = set(re.findall(r'\{"([A-Z]+)", "(/[^"]*)", (?!unplug)\w+,', source.replace("*", "x")))
@@ -96,6 +98,7 @@ def test_routes_keep_to_their_time(vmm, monitor):
                 wrong.refusal(method, path, body), (method, path)
 
 
+@pytest.mark.no_kvm
 def test_what_is_lacking_is_refused_by_name(monitor):
     names = {"/mmds": "MMDS", "/cpu-config": "CPU templates", "/pmem": "pmem",
              "/hotplug": "memory hotplug", "/balloon/hinting": "free page hinting"}
@@ -107,6 +110,7 @@ def test_what_is_lacking_is_refused_by_name(monitor):
     monitor.put("/machine-config", vcpu_count=1, mem_size_mib=64, cpu_template="None")
 
 
+@pytest.mark.no_kvm
 def test_mistakes_are_explained(monitor):
     for method, path, body, words in [
         ("GET", "/machine_config", None, "did you mean /machine-config?"),
@@ -126,6 +130,7 @@ def test_mistakes_are_explained(monitor):
         assert words in monitor.refusal(method, path, body)
 
 
+@pytest.mark.no_kvm
 def test_the_body_limit_can_be_raised(vmm):
     monitor = Monitor(vmm, "--http-api-max-payload-size", 200000)
     monitor.call("PUT", "/machine-config", MACHINE.ljust(200000))
@@ -143,6 +148,7 @@ def answer(stream):
     return response.status, response.read()
 
 
+@pytest.mark.no_kvm
 def test_requests_as_clients_send_them(monitor):
     with connect(monitor.path) as stream:  # one connection, kept alive throughout
         for byte in head(len(MACHINE)) + MACHINE:
@@ -170,6 +176,7 @@ def test_requests_as_clients_send_them(monitor):
             assert json.loads(answer(stream)[1])["vcpu_count"] == 2
 
 
+@pytest.mark.no_kvm
 def test_a_huge_body_is_refused_before_it_is_sent(monitor):
     with connect(monitor.path) as stream:
         stream.sendall(head(1 << 40))
@@ -177,6 +184,7 @@ def test_a_huge_body_is_refused_before_it_is_sent(monitor):
     assert status == 400 and b"limit" in body
 
 
+@pytest.mark.no_kvm
 def test_stuck_and_rude_clients_block_no_one(monitor):
     with contextlib.ExitStack() as streams:
         for i in range(100):  # more than the limit of 64
@@ -191,5 +199,6 @@ def test_stuck_and_rude_clients_block_no_one(monitor):
     assert not monitor.path.exists()
 
 
+@pytest.mark.no_kvm
 def test_only_the_owner_can_connect(vmm):
     assert stat.S_IMODE(Monitor(vmm, umask=0).path.stat().st_mode) == 0o600

@@ -41,6 +41,7 @@ def sockets_in(folder):
     return [path for path in folder.rglob("*") if path.is_socket()]
 
 
+@pytest.mark.no_kvm
 def test_usage_errors(vmm):
     for line, words in [
         ("migrat", "did you mean migrate?"),
@@ -151,6 +152,7 @@ def impostor(path, greeting):
             thread.join()
 
 
+@pytest.mark.no_kvm
 def test_a_control_socket_that_is_not_a_vmm(vmm):
     for greeting, words in [(b"SSH-2.0-other\r\n", "not HTTP"), (b"", "ended before"),
                             (b"HTTP/1.1 404 Not Found\r\n\r\n<html>", "not a vmm's")]:

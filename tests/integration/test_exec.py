@@ -25,6 +25,7 @@ def start(vm, script):
     return vm.vmm.spawn("exec", vm.api_sock, "--", "sh", "-c", script)
 
 
+@pytest.mark.no_kvm
 def test_the_script_makes_a_guest_with_additions(tmp_path):
     extra, folder = tmp_path / "my files", tmp_path / "new folder/guest"
     (extra / "etc").mkdir(parents=True)
@@ -38,6 +39,7 @@ def test_the_script_makes_a_guest_with_additions(tmp_path):
             "lib/modules/vsock.ko"} <= set(names.split())
 
 
+@pytest.mark.no_kvm
 @pytest.mark.parametrize("flags, cause", [
     ("--arch sparc", "amd64 or arm64"),
     ("--init /etc/passwd", "--init"),
@@ -55,6 +57,7 @@ def test_a_failing_script_leaves_the_old_guest(tmp_path, flags, cause):
     assert os.listdir(tmp_path) == ["kernel"] and (tmp_path / "kernel").read_text() == "old"
 
 
+@pytest.mark.no_kvm
 def test_a_missing_guest_names_the_script(vmm, tmp_path):
     vmm.env["VMM_GUEST_DIR"] = str(tmp_path)
     done = vmm("run", "--", "true", check=False)

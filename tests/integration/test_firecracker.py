@@ -104,6 +104,7 @@ def test_of_racing_starts_one_wins(vmm):
     monitor.expect("ready")
 
 
+@pytest.mark.no_kvm
 def test_settings_are_kept_and_checked(vmm, tmp_path):
     monitor, disk = Monitor(vmm), image(tmp_path / "disk")
 
@@ -155,6 +156,7 @@ def test_a_config_file_as_people_save_it(vmm, tmp_path, encode):
     assert (done.stdout, done.stderr) == ("hello cpus=1\n", "")
 
 
+@pytest.mark.no_kvm
 @pytest.mark.parametrize("content, words", [
     (b"", "is empty"),
     (b'{\n  "boot-source": {,\n}', "line 2, column 19"),
@@ -177,6 +179,7 @@ def test_a_bad_config_file_gets_one_line(vmm, tmp_path, content, words):
     assert not (tmp_path / "api").exists()
 
 
+@pytest.mark.no_kvm
 def test_flags_that_are_lacking_are_refused_by_name(vmm):
     for flags, name in [(["--enable-pci"], "PCI"), (["--metadata", "x"], "MMDS"),
                         (["--seccomp-filter", "x"], "custom seccomp"),

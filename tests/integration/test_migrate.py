@@ -210,6 +210,7 @@ def test_split_huge_pages_are_mended(vmm):
     wait_until(lambda: huge_bytes(target) >= 28 * MIB)
 
 
+@pytest.mark.no_kvm
 # ---- Keys and strangers ----
 
 def test_keygen_makes_private_keys_and_overwrites_nothing(vmm):

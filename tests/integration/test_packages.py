@@ -5,27 +5,20 @@ import subprocess
 
 import pytest
 
-from harness import CHECKOUT, Vmm
-from test_library import sh
+from harness import Vmm
+from harness.installs import PACKAGES, build_packages, sh
+from harness.placement import needs
 
 NOBODY = 65534
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = needs(build_packages)
 
 
-@pytest.fixture(scope="module")
-def packages(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("packages")
-    sh("git", "clone", "-q", CHECKOUT.as_uri(), folder / "libvmm")
-    sh("dpkg-buildpackage", "-b", "--no-sign", cwd=folder / "libvmm",
-       env=dict(os.environ, DEB_BUILD_OPTIONS="noautodbgsym", CCACHE_BASEDIR=str(folder)))
-    return folder
-
-
-def test_lintian_accepts_them(packages):
-    assert {deb.name.partition("_")[0] for deb in packages.glob("*.deb")} == {
+@pytest.mark.outside
+def test_lintian_accepts_them():
+    assert {deb.name.partition("_")[0] for deb in PACKAGES.glob("*.deb")} == {
         "vmm", "libvmm0", "libvmm-dev"}
-    sh("lintian", "--allow-root", "--fail-on", "error,warning", *packages.glob("*.changes"))
+    sh("lintian", "--allow-root", "--fail-on", "error,warning", *PACKAGES.glob("*.changes"))
 
 
 @pytest.fixture
@@ -42,9 +35,9 @@ def as_nobody():
             f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
 
 
-def test_an_ordinary_user_boots_and_migrates_with_them(packages, as_nobody):
+def test_an_ordinary_user_boots_and_migrates_with_them(as_nobody):
     with Vmm() as vmm:
-        for deb in packages.glob("*.deb"):
+        for deb in PACKAGES.glob("*.deb"):
             subprocess.check_call(["dpkg-deb", "-x", deb, vmm.folder / "root"])
         os.chown(vmm.folder, NOBODY, NOBODY)
         vmm.path = vmm.folder / "root/usr/bin/vmm"

@@ -20,6 +20,7 @@ def test_races_under_read_write_protection():
     run_unit("pager_race_test", PAGER_CASES="small_anonymous_memory")
 
 
+@pytest.mark.no_kvm
 @pytest.mark.soak
 def test_many_seeds():
     run_unit("pager_race_test", PAGER_SEEDS="100")

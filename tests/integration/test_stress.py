@@ -113,6 +113,13 @@ def test_aging_by_both_methods(vmm):
     check_aging(stress(vmm, "--aging -v 2 --duration 200ms")["runs"], ["pages", "kernel"])
 
 
+def assert_refused(vmm, flags, remedy):
+    done = vmm("stress", *flags.split(), check=False)
+    assert done.returncode in (1, 2) and not done.stdout
+    assert remedy in done.stderr and done.stderr.count("\n") == 1
+
+
+@pytest.mark.no_kvm
 @pytest.mark.parametrize("flags, remedy", [
     ("--aging -a", "-a"),
     ("--aging -d 5", "-d"),
@@ -133,13 +140,14 @@ def test_aging_by_both_methods(vmm):
     ("-r 0", "-r"),
     ("-d -1", "-d"),
     ("-c 0,x", "--pin"),
-    ("-b 1M -c 1023", "1023"),
     ("-b 1M --plot /no/such/folder/plot.svg", "/no/such/folder"),
 ])
 def test_impossible_flags_name_what_to_change(vmm, flags, remedy):
-    done = vmm("stress", *flags.split(), check=False)
-    assert done.returncode in (1, 2) and not done.stdout
-    assert remedy in done.stderr and done.stderr.count("\n") == 1
+    assert_refused(vmm, flags, remedy)
+
+
+def test_a_cpu_that_is_not_there_is_named(vmm):
+    assert_refused(vmm, "-b 1M -c 1023", "1023")
 
 
 @pytest.mark.lab

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.timeout(LIMIT_S + 10)
 def programs(*kvm_marks):
     for source in sorted(CHECKOUT.glob("tests/unit/*_test.c")):
         needs_kvm = re.search(r"unit/guest\.h|/dev/kvm", source.read_text())
-        yield pytest.param(source.stem, marks=kvm_marks if needs_kvm else pytest.mark.pager)
+        yield pytest.param(source.stem, marks=kvm_marks if needs_kvm else pytest.mark.no_kvm)
 
 
 def run_cases(command, label, record_property):

@@ -11,13 +11,14 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lab.host import Lab
-from lab.paths import CHECKOUT, LabError
+from lab.paths import CHECKOUT, LabError, digest, locked
 
 from .build import build
 from .report import Report
@@ -76,8 +77,21 @@ class _Session:
 
 
 @functools.cache
-def _prepare(function: str) -> None:
-    pkgutil.resolve_name(function)()
+def _call_once(function: str) -> str | None:
+    try:
+        pkgutil.resolve_name(function)()
+    except Exception:
+        return traceback.format_exc()
+    return None
+
+
+def _prepare(test: Test, report: Report) -> str | None:
+    """Makes what the test needs, or returns the problem."""
+    for function in test.needs:
+        with report.doing("preparing", function), locked(f"needs-{digest(CHECKOUT, function)}"):
+            if problem := _call_once(function):
+                return problem
+    return None
 
 
 class Place(Queue[Test]):
@@ -87,8 +101,13 @@ class Place(Queue[Test]):
         super().__init__(f"lab {lab.arch} {lab.kernel}" if lab else "native", tests)
         self._lab, self._options = lab, options
 
+    def _take_prepared(self, report: Report) -> Test | None:
+        while (test := self.take()) and (problem := _prepare(test, report)):
+            report.check(self.name, test.name, problem)
+        return test
+
     def take_turn(self, report: Report) -> None:
-        if not (test := self.take()):
+        if not (test := self._take_prepared(report)):
             return
         with contextlib.ExitStack() as stack:
             with report.doing(self.name, "starting"):
@@ -105,10 +124,7 @@ class Place(Queue[Test]):
     def _run_from(self, test: Test | None, session: _Session, report: Report) -> None:
         end = time.monotonic() + _SESSION_S
         while test:
-            following = self.take() if time.monotonic() < end else None
-            for function in test.needs:
-                with report.doing("preparing", function):
-                    _prepare(function)
+            following = self._take_prepared(report) if time.monotonic() < end else None
             with report.doing(self.name, test.name):
                 try:
                     answer = session.run(test, following)
