@@ -26,4 +26,8 @@ subdir('fuzz')
 
 if not get_option('fuzz')
   executable('streams', 'lab/streams.c', link_args: ['-static', '-s'], override_options: 'b_sanitize=none')
+  shared_library('nss_probe', 'integration/nss_probe.c', soversion: 2,
+    override_options: 'b_sanitize=none')
+  executable('names-embedder', 'integration/names_embedder.c',
+    include_directories: public_includes, link_with: static)
 endif

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "tests/unit/unit.h"
+#include "vmm/base/util.h"
 
 #define OWN_PID (-77)
 
@@ -48,7 +49,7 @@ static const char *attempt(enum thread_role role, long call, long a, long b, lon
 
 static void no_role_starts_a_program_or_reaches_another_process(UNUSED void **state)
 {
-    for (int role = 0; role < THREAD_ROLES; role++) {
+    for (int role = 0; role < THREAD_LOOKUP; role++) {
         assert_string_equal(attempt(role, SYS_execve, 0, 0, 0), "execve");
         assert_string_equal(attempt(role, SYS_ptrace, -1, 0, 0), "ptrace");
         assert_string_equal(attempt(role, SYS_clone, CLONE_SIGHAND, 0, 0), "clone");
@@ -71,11 +72,35 @@ static void each_role_has_only_what_it_needs(UNUSED void **state)
     assert_string_equal(attempt(THREAD_CONTROL, SYS_openat, -1, 0, O_RDWR), "");
 }
 
+/* Let through, each of these would fail with another code. */
+static void a_lookup_is_refused_the_same_and_lives_on(UNUSED void **state)
+{
+    pid_t parent = getpid(), child = fork();
+    int status;
+
+    if (child == 0) {
+        const long calls[][4] = {
+            {SYS_execve, 0, 0, 0},       {SYS_ptrace, -1, 0, 0},      {SYS_clone, CLONE_SIGHAND},
+            {SYS_tgkill, parent, -1, 0}, {SYS_ioctl, -1, TIOCSTI, 0}, {SYS_ioctl, -1, KVM_RUN, 0},
+            {SYS_unshare, -1, 0, 0},     {SYS_mount, 0, 0, 0},
+        };
+
+        status = sandbox_confine(THREAD_LOOKUP, NULL) != 0;
+        for (size_t i = 0; i < ARRAY_SIZE(calls); i++)
+            status += syscall(calls[i][0], calls[i][1], calls[i][2], calls[i][3]) != -1 ||
+                      errno != ENOSYS;
+        syscall(SYS_exit_group, status);
+    }
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(no_role_starts_a_program_or_reaches_another_process),
         cmocka_unit_test(each_role_has_only_what_it_needs),
+        cmocka_unit_test(a_lookup_is_refused_the_same_and_lives_on),
     };
 
     stopped = mmap(NULL, 64, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

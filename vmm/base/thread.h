@@ -14,6 +14,7 @@ enum thread_role {
     THREAD_VCPU,    /* KVM_RUN, device registers, and in exit mode what THREAD_PAGER does */
     THREAD_DEVICE,  /* the event loop and disk workers; may connect to Unix sockets */
     THREAD_PAGER,   /* fault handlers and bulk workers: I/O on descriptors that are already open */
+    THREAD_LOOKUP,  /* runs the host's name service modules; a call that it may not make fails */
     THREAD_ROLES,
 };
 

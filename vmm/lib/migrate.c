@@ -2,7 +2,21 @@
 #include "vmm/migrate/migrate.h"
 
 #include "vmm/lib/handle.h"
+#include "vmm/machine/sandbox/sandbox.h"
+#include "vmm/migrate/address.h"
 #include "vmm/migrate/key.h"
+#include "vmm/migrate/lookup.h"
+
+/* The source's job looks a name up at every connection, and by then it is confined. */
+static int prepare_for_name(const char *text, bool sandboxed, struct vmm_error *err)
+{
+    struct address address;
+
+    if (!sandboxed || address_parse(text, &address, NULL) || !address.tcp ||
+        !lookup_is_needed(address.name))
+        return 0;
+    return lookup_prepare(err);
+}
 
 int vmm_migrate(struct vmm *vm, const struct vmm_migrate *theirs, struct vmm_job **job,
                 struct vmm_error *err)
@@ -12,6 +26,8 @@ int vmm_migrate(struct vmm *vm, const struct vmm_migrate *theirs, struct vmm_job
 
     if (job)
         *job = NULL;
+    if (!ret)
+        ret = prepare_for_name(options.address, vm->machine->config.sandbox, err);
     return ret ? ret : migrate_send(vm->machine, &options, job, err);
 }
 
@@ -33,7 +49,9 @@ int vmm_job_get_address(struct vmm_job *job, char *address, size_t capacity, str
 
 int vmm_job_recover(struct vmm_job *job, const char *address, struct vmm_error *err)
 {
-    return migrate_recover(job, address, err);
+    int ret = prepare_for_name(address, sandbox_is_in_use(), err);
+
+    return ret ? ret : migrate_recover(job, address, err);
 }
 
 int vmm_keygen(const char *path, struct vmm_error *err)

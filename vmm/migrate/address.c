@@ -1,6 +1,5 @@
 #include "vmm/migrate/address.h"
 
-#include <netdb.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <stdio.h>
@@ -9,6 +8,7 @@
 
 #include "vmm/base/file.h"
 #include "vmm/base/util.h"
+#include "vmm/migrate/lookup.h"
 
 #define UNIX_PREFIX "unix:"
 #define TCP_PREFIX  "tcp:"
@@ -62,19 +62,6 @@ int address_parse(const char *text, struct address *address, struct vmm_error *e
                      text);
 }
 
-static int resolve(const struct address *address, struct addrinfo **list, struct vmm_error *err)
-{
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
-    char port[8];
-    int ret;
-
-    snprintf(port, sizeof(port), "%u", address->port);
-    ret = getaddrinfo(address->name, port, &hints, list);
-    return ret ? error_set(err, EHOSTUNREACH, "cannot look up the host %s: %s", address->name,
-                           gai_strerror(ret))
-               : 0;
-}
-
 static int tcp_socket(int family)
 {
     int fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
@@ -110,7 +97,7 @@ int address_listen(struct address *address, struct vmm_error *err)
 
     if (!address->tcp)
         return unix_listen(address->name, err);
-    ret = resolve(address, &list, err);
+    ret = lookup_host(address->name, address->port, -1, &list, err);
     if (ret)
         return ret;
     for (const struct addrinfo *each = list; each && fd < 0; each = each->ai_next)
@@ -161,7 +148,7 @@ int address_connect(struct address *address, int wake_fd, int timeout_ms, struct
     if (address->resolved_bytes) {
         fd = connect_to(&address->resolved, address->resolved_bytes, wake_fd, timeout_ms);
     } else {
-        int ret = resolve(address, &list, err);
+        int ret = lookup_host(address->name, address->port, wake_fd, &list, err);
 
         if (ret)
             return ret;

@@ -1,3 +1,3 @@
-lib_sources += files('address.c', 'dial.c', 'intake.c', 'key.c', 'link.c', 'listener.c', 'peer.c',
-  'precopy.c', 'push.c', 'receive.c', 'sender.c', 'session.c', 'side.c', 'source.c', 'target.c',
-  'tls.c', 'wire.c')
+lib_sources += files('address.c', 'dial.c', 'intake.c', 'key.c', 'link.c', 'listener.c', 'lookup.c',
+  'peer.c', 'precopy.c', 'push.c', 'receive.c', 'sender.c', 'session.c', 'side.c', 'source.c',
+  'target.c', 'tls.c', 'wire.c')

@@ -27,8 +27,10 @@
 #define VCPU    (1u << THREAD_VCPU)
 #define DEVICE  (1u << THREAD_DEVICE)
 #define PAGER   (1u << THREAD_PAGER)
-/* A thread inherits its parent's filter, so CONTROL is allowed all that the others are. */
+#define LOOKUP  (1u << THREAD_LOOKUP)
+/* A thread inherits its parent's filter, so CONTROL is allowed all that these are. */
 #define WORKERS (VCPU | DEVICE | PAGER)
+#define ALL     (WORKERS | LOOKUP)
 
 /* An ioctl is matched by its type and number, which are the same on every architecture. */
 #define IOCTL_NUMBER 0xffff
@@ -67,13 +69,13 @@ struct rule {
 
 static const struct rule allowed[] = {
     /* What the C library needs for memory, locks, time and ending a thread. */
-    ALWAYS(WORKERS, "brk munmap mremap madvise futex sched_yield sched_getaffinity getcpu"),
-    ALWAYS(WORKERS, "clock_gettime gettimeofday time clock_nanosleep nanosleep restart_syscall"),
-    ALWAYS(WORKERS, "getpid gettid getrandom getrusage exit exit_group"),
-    ALWAYS(WORKERS, "rt_sigprocmask rt_sigreturn sigaltstack"),
-    ALWAYS(WORKERS, "sysinfo"), /* qsort() asks how much memory there is */
+    ALWAYS(ALL, "brk munmap mremap madvise futex sched_yield sched_getaffinity getcpu"),
+    ALWAYS(ALL, "clock_gettime gettimeofday time clock_nanosleep nanosleep restart_syscall"),
+    ALWAYS(ALL, "getpid gettid getrandom getrusage exit exit_group"),
+    ALWAYS(ALL, "rt_sigprocmask rt_sigreturn sigaltstack"),
+    ALWAYS(ALL, "sysinfo"), /* qsort() asks how much memory there is */
     {WORKERS, "mmap mprotect", 2, PROT_EXEC, 0},
-    WHEN(WORKERS, "tgkill rt_tgsigqueueinfo", 0, SANDBOX_OWN_PID),
+    WHEN(ALL, "tgkill rt_tgsigqueueinfo", 0, SANDBOX_OWN_PID),
 
     /* Any of them may have to fetch a page, or save one before it changes. */
     ALWAYS(WORKERS, "read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2"),
@@ -108,7 +110,7 @@ static const struct rule allowed[] = {
     ALWAYS(CONTROL, "fchmod ftruncate fsync flock fcntl copy_file_range readahead umask"),
     ALWAYS(CONTROL, "dup dup2 dup3 pipe pipe2 memfd_create eventfd2 signalfd4 timerfd_create"),
     ALWAYS(CONTROL, "epoll_create1 select pselect6 io_uring_setup io_uring_register userfaultfd"),
-    /* Sockets. Looking a host name up needs netlink, and may load a library. */
+    /* Sockets, and loading a library. */
     WHEN(CONTROL, "socket", 0, AF_INET),
     WHEN(CONTROL, "socket", 0, AF_INET6),
     WHEN(CONTROL, "socket", 0, AF_NETLINK),
@@ -137,6 +139,22 @@ static const struct rule allowed[] = {
     IOCTL(CONTROL, TUNSETVNETHDRSZ),
     IOCTL(CONTROL, SIOCGIFINDEX),
     IOCTL(CONTROL, FICLONE),
+
+    /* Name service modules read files, load libraries, and ask daemons and servers. */
+    ALWAYS(LOOKUP, "openat read pread64 write writev lseek close fcntl mmap mprotect getdents64"),
+    ALWAYS(LOOKUP,
+           "fstat newfstatat statx fstatfs access faccessat faccessat2 readlink readlinkat"),
+    ALWAYS(LOOKUP, "socket bind connect shutdown getsockname getpeername getsockopt setsockopt"),
+    ALWAYS(LOOKUP, "sendto sendmsg sendmmsg recvfrom recvmsg poll ppoll select pselect6"),
+    ALWAYS(LOOKUP, "epoll_create1 epoll_ctl epoll_wait epoll_pwait timerfd_create timerfd_settime"),
+    ALWAYS(LOOKUP,
+           "getuid geteuid getgid getegid uname prlimit64 rt_sigaction set_robust_list rseq"),
+    {LOOKUP, "clone", 0, CLONE_THREAD | NAMESPACE_FLAGS, CLONE_THREAD},
+    WHEN(LOOKUP, "prctl", 0, PR_SET_NAME),
+    IOCTL(LOOKUP, FIONREAD),
+    IOCTL(LOOKUP, SIOCGIFINDEX),
+    /* The kept thread outlasts every VM, and the C library has it follow a change of user. */
+    ALWAYS(LOOKUP, "setuid setgid setreuid setregid setresuid setresgid setgroups"),
 };
 
 /* Calls that the C library makes of its own accord, and does without if they fail. */
@@ -175,7 +193,8 @@ static void add_rule(scmp_filter_ctx filter, uint32_t action, const struct rule 
 
 static void print_filter(uint32_t arch, enum thread_role role)
 {
-    scmp_filter_ctx filter = seccomp_init(SCMP_ACT_TRAP);
+    scmp_filter_ctx filter =
+        seccomp_init(role == THREAD_LOOKUP ? SCMP_ACT_ERRNO(ENOSYS) : SCMP_ACT_TRAP);
     struct sock_filter step;
     FILE *program = tmpfile();
 
@@ -183,7 +202,7 @@ static void print_filter(uint32_t arch, enum thread_role role)
     check(seccomp_arch_remove(filter, SCMP_ARCH_NATIVE), "removing the build's architecture");
     check(seccomp_arch_add(filter, arch), "adding the architecture");
     for (size_t i = 0; i < ARRAY_SIZE(allowed); i++)
-        if (role == THREAD_CONTROL || allowed[i].roles & (1u << role))
+        if (allowed[i].roles & (role == THREAD_CONTROL ? CONTROL | WORKERS : 1u << role))
             add_rule(filter, SCMP_ACT_ALLOW, &allowed[i]);
     for (size_t i = 0; i < ARRAY_SIZE(refused); i++)
         if (refused[i].rule.roles & (1u << role))

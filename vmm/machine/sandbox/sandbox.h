@@ -3,8 +3,14 @@
 
 #include "vmm/base/thread.h"
 
-/* Confines the calling thread for good. A call outside its list raises SIGSYS. */
+/*
+ * Confines the calling thread for good. A call outside its list raises SIGSYS, or for THREAD_LOOKUP
+ * fails with ENOSYS.
+ */
 int sandbox_confine(enum thread_role role, struct vmm_error *err);
+
+/* Whether any thread of the process has been confined. */
+bool sandbox_is_in_use(void);
 
 /* NULL if unknown. Safe in a signal handler. */
 const char *sandbox_call_name(int number);
