@@ -1,13 +1,51 @@
 project('libvmm', 'c',
   version: '0.1.0',
   license: 'MIT',
-  meson_version: '>= 1.0',
+  meson_version: '>= 0.61',
   default_options: ['c_std=gnu17', 'warning_level=2', 'buildtype=debugoptimized'])
 
 cc = meson.get_compiler('c')
 arch = {'x86_64': 'x86', 'aarch64': 'arm64'}.get(host_machine.cpu_family(), '')
 if arch == '' or host_machine.system() != 'linux'
   error('libvmm needs Linux on x86-64 or arm64')
+endif
+
+# The oldest that is supported; docs/install.md has the same list.
+oldest = {
+  'gnutls': '3.7.1',
+  'jansson': '2.13',
+  'liblz4': '1.9.3',
+  'libmicrohttpd': '0.9.72',
+  'libseccomp': '2.5.1',
+  'liburing': '2.1',
+  'libxxhash': '0.8.0',
+  'zlib': '1.2.11',
+}
+oldest_compiler = {'gcc': '11', 'clang': '14'}.get(cc.get_id(), '0')
+
+unmet = []
+if cc.version().version_compare('<' + oldest_compiler)
+  unmet += '@0@ @1@ (found @2@)'.format(cc.get_id(), oldest_compiler, cc.version())
+endif
+glibc_minor = cc.get_define('__GLIBC_MINOR__', prefix: '#include <limits.h>')
+if glibc_minor == '' or glibc_minor.to_int() < 34
+  unmet += 'glibc 2.34 (found @0@)'.format(glibc_minor == '' ? 'none' : '2.' + glibc_minor)
+endif
+linux_code = cc.get_define('LINUX_VERSION_CODE', prefix: '#include <linux/version.h>').to_int()
+if linux_code < 0x050a00
+  unmet += 'Linux headers 5.10 (found @0@.@1@)'.format(linux_code / 65536, linux_code / 256 % 256)
+endif
+libraries = {}
+foreach name, version : oldest
+  # libseccomp is for a program that runs during the build.
+  library = dependency(name, native: name == 'libseccomp', required: false)
+  if not library.found() or library.version().version_compare('<' + version)
+    unmet += '@0@ @1@ (found @2@)'.format(name, version, library.found() ? library.version() : 'none')
+  endif
+  libraries += {name: library}
+endforeach
+if unmet.length() > 0
+  error('libvmm needs at least ' + ', '.join(unmet) + '; see docs/install.md')
 endif
 
 add_project_arguments(
@@ -28,15 +66,15 @@ includes = [include_directories('.'), public_includes]
 lib_sources = []
 lib_deps = [
   dependency('threads'),
-  dependency('gnutls'),
-  dependency('jansson'),
-  dependency('liblz4'),
-  dependency('liburing'),
-  dependency('libxxhash'),
-  dependency('zlib'),
+  libraries['gnutls'],
+  libraries['jansson'],
+  libraries['liblz4'],
+  libraries['liburing'],
+  libraries['libxxhash'],
+  libraries['zlib'],
 ]
 program_sources = []
-program_deps = [dependency('threads'), dependency('jansson'), dependency('libmicrohttpd')]
+program_deps = [dependency('threads'), libraries['jansson'], libraries['libmicrohttpd']]
 
 subdir('vmm/base')
 subdir('uffd')

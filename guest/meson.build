@@ -65,8 +65,10 @@ guest_init = custom_target(
   install_mode: 'rwxr-xr-x',
 )
 
-import('fs').copyfile(
-  'linux/vmm-make-guest',
+configure_file(
+  input: 'linux/vmm-make-guest',
+  output: 'vmm-make-guest',
+  copy: true,
   install: true,
   install_dir: get_option('bindir'),
   install_mode: 'rwxr-xr-x',

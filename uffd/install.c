@@ -5,10 +5,6 @@
 
 #include "uffd/internal.h"
 
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25
-#endif
-
 /* A block is worth a huge page if at least one in this many of its pages has contents. */
 #define HUGE_DENSITY 8
 

@@ -1,46 +1,8 @@
-/* The userfaultfd calls, and the parts of their interface that older headers lack. Any thread. */
+/* The userfaultfd calls. Any thread. */
 #pragma once
 
-#include <linux/userfaultfd.h>
-#include <sys/ioctl.h>
-
 #include "uffd/pager.h"
-
-#ifndef UFFD_FEATURE_POISON
-#define UFFD_FEATURE_POISON (1 << 14)
-struct uffdio_poison {
-    struct uffdio_range range;
-    __u64 mode;
-    __s64 updated;
-};
-#define UFFDIO_POISON _IOWR(UFFDIO, 0x08, struct uffdio_poison)
-#endif
-
-#ifndef UFFD_FEATURE_MOVE
-#define UFFD_FEATURE_MOVE (1 << 16)
-struct uffdio_move {
-    __u64 dst, src, len, mode;
-    __s64 move;
-};
-#define UFFDIO_MOVE _IOWR(UFFDIO, 0x05, struct uffdio_move)
-#endif
-
-#ifndef UFFD_FEATURE_RWP
-#define UFFD_FEATURE_RWP          (1 << 17)
-#define UFFD_FEATURE_RWP_ASYNC    (1 << 18)
-#define UFFD_PAGEFAULT_FLAG_RWP   (1 << 3)
-#define UFFDIO_REGISTER_MODE_RWP  ((__u64)1 << 3)
-#define UFFDIO_RWPROTECT_MODE_RWP ((__u64)1 << 0)
-struct uffdio_rwprotect {
-    struct uffdio_range range;
-    __u64 mode;
-};
-struct uffdio_set_mode {
-    __u64 enable, disable;
-};
-#define UFFDIO_RWPROTECT _IOWR(UFFDIO, 0x09, struct uffdio_rwprotect)
-#define UFFDIO_SET_MODE  _IOW(UFFDIO, 0x0a, struct uffdio_set_mode)
-#endif
+#include "vmm/base/compat.h"
 
 /* Returns a blocking descriptor unless `flags` has O_NONBLOCK. `offered` may be NULL. */
 int uffd_open(int device_fd, int flags, uint64_t features, uint64_t *offered,

@@ -1,9 +1,9 @@
 #include "devices/block/io.h"
 
-#include <liburing.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "vmm/base/ring.h"
 #include "vmm/base/util.h"
 
 struct list {
@@ -77,23 +77,12 @@ static void work(void *opaque)
     pthread_mutex_unlock(&io->lock);
 }
 
-/* A ring's operations bypass seccomp, so it is limited to these before it is enabled. */
 static bool open_ring(struct io_uring *ring)
 {
-    struct io_uring_restriction only[] = {
-        {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_READV},
-        {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_WRITEV},
-        {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_FSYNC},
-        {.opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_FALLOCATE},
-    };
+    static const uint8_t only[] = {IORING_OP_READV, IORING_OP_WRITEV, IORING_OP_FSYNC,
+                                   IORING_OP_FALLOCATE};
 
-    if (io_uring_queue_init(IO_MAX_IN_FLIGHT, ring, IORING_SETUP_R_DISABLED) < 0)
-        return false;
-    if (!io_uring_register(ring->ring_fd, IORING_REGISTER_RESTRICTIONS, only, ARRAY_SIZE(only)) &&
-        !io_uring_register(ring->ring_fd, IORING_REGISTER_ENABLE_RINGS, NULL, 0))
-        return true;
-    io_uring_queue_exit(ring);
-    return false;
+    return ring_open(ring, IO_MAX_IN_FLIGHT, only, ARRAY_SIZE(only));
 }
 
 int io_create(bool plain, const struct spawner *spawner, struct io **out, struct vmm_error *err)

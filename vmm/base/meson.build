@@ -7,6 +7,7 @@ lib_sources += files(
   'histogram.c',
   'log.c',
   'loop.c',
+  'ring.c',
   'state.c',
   'thread.c',
   'util.c',

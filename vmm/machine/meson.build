@@ -10,7 +10,7 @@ lib_sources += files(
 sandbox_policy = executable('sandbox-policy', 'sandbox/policy.c',
   include_directories: includes,
   c_args: '-D_GNU_SOURCE',
-  dependencies: dependency('libseccomp', native: true),
+  dependencies: libraries['libseccomp'],
   native: true)
 lib_sources += custom_target('sandbox_filters.c',
   output: 'sandbox_filters.c',

@@ -1,9 +1,9 @@
 #include "vmm/snapshot/bulk.h"
 
-#include <liburing.h>
 #include <stdlib.h>
 
 #include "vmm/base/bitmap.h"
+#include "vmm/base/ring.h"
 
 #define SLOTS      128
 #define SLOT_BYTES (64 * KIB)
@@ -24,22 +24,10 @@ struct bulk {
     unsigned free_slots[SLOTS], free_count;
 };
 
-/* Operations bypass seccomp, so the ring is limited to reading before it is enabled. */
 static bool open_ring(struct bulk *bulk)
 {
-    struct io_uring_restriction only = {.opcode = IORING_RESTRICTION_SQE_OP,
-                                        .sqe_op = IORING_OP_READ};
-    unsigned fd;
-
     bulk->buffers = malloc(SLOTS * SLOT_BYTES);
-    if (!bulk->buffers || io_uring_queue_init(SLOTS, &bulk->ring, IORING_SETUP_R_DISABLED) < 0)
-        return false;
-    fd = (unsigned)bulk->ring.ring_fd;
-    if (io_uring_register(fd, IORING_REGISTER_RESTRICTIONS, &only, 1) == 0 &&
-        io_uring_register(fd, IORING_REGISTER_ENABLE_RINGS, NULL, 0) == 0)
-        return true;
-    io_uring_queue_exit(&bulk->ring);
-    return false;
+    return bulk->buffers && ring_open(&bulk->ring, SLOTS, &(uint8_t){IORING_OP_READ}, 1);
 }
 
 /* Reads straight into the stage, which can then be installed as a huge page. */
@@ -74,7 +62,7 @@ static int reap(struct bulk *bulk, unsigned wanted, int ret, struct vmm_error *e
         if (entered < 0 && entered != -EINTR)
             return ret ? ret : error_code(err, entered, "cannot read with io_uring");
         while (io_uring_peek_cqe(&bulk->ring, &done) == 0) {
-            unsigned slot = (unsigned)io_uring_cqe_get_data64(done);
+            unsigned slot = (unsigned)done->user_data;
 
             ret = ret ? ret : install_read(bulk, slot, done->res, err);
             io_uring_cqe_seen(&bulk->ring, done);
@@ -99,7 +87,7 @@ static int queue_read(struct bulk *bulk, const struct extent *extent, struct vmm
     io_uring_prep_read(request, extent->layer->memory_fd, bulk->buffers + slot * SLOT_BYTES,
                        (unsigned)(extent->count * page_bytes),
                        extent->layer->memory_offset + extent->first * page_bytes);
-    io_uring_sqe_set_data64(request, slot);
+    request->user_data = slot;
     return 0;
 }
 

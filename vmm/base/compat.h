@@ -1,0 +1,57 @@
+/*
+ * What the oldest supported headers lack (docs/install.md). A definition here says nothing of the
+ * running kernel: its user must still try it. Architectures keep theirs in arch/.
+ */
+#pragma once
+
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+#ifndef UFFD_FEATURE_WP_HUGETLBFS_SHMEM
+#define UFFD_FEATURE_WP_HUGETLBFS_SHMEM (1 << 12)
+#endif
+
+#ifndef USERFAULTFD_IOC_NEW
+#define USERFAULTFD_IOC_NEW _IO(0xaa, 0x00)
+#endif
+
+#ifndef UFFD_FEATURE_POISON
+#define UFFD_FEATURE_POISON (1 << 14)
+struct uffdio_poison {
+    struct uffdio_range range;
+    __u64 mode;
+    __s64 updated;
+};
+#define UFFDIO_POISON _IOWR(UFFDIO, 0x08, struct uffdio_poison)
+#endif
+
+#ifndef UFFD_FEATURE_MOVE
+#define UFFD_FEATURE_MOVE (1 << 16)
+struct uffdio_move {
+    __u64 dst, src, len, mode;
+    __s64 move;
+};
+#define UFFDIO_MOVE _IOWR(UFFDIO, 0x05, struct uffdio_move)
+#endif
+
+#ifndef UFFD_FEATURE_RWP
+#define UFFD_FEATURE_RWP          (1 << 17)
+#define UFFD_FEATURE_RWP_ASYNC    (1 << 18)
+#define UFFD_PAGEFAULT_FLAG_RWP   (1 << 3)
+#define UFFDIO_REGISTER_MODE_RWP  ((__u64)1 << 3)
+#define UFFDIO_RWPROTECT_MODE_RWP ((__u64)1 << 0)
+struct uffdio_rwprotect {
+    struct uffdio_range range;
+    __u64 mode;
+};
+struct uffdio_set_mode {
+    __u64 enable, disable;
+};
+#define UFFDIO_RWPROTECT _IOWR(UFFDIO, 0x09, struct uffdio_rwprotect)
+#define UFFDIO_SET_MODE  _IOW(UFFDIO, 0x0a, struct uffdio_set_mode)
+#endif
