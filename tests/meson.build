@@ -30,4 +30,6 @@ if not get_option('fuzz')
     override_options: 'b_sanitize=none')
   executable('names-embedder', 'integration/names_embedder.c',
     include_directories: public_includes, link_with: static)
+  executable('vmm-small-blocks', '../vmm/cli/main.c', 'integration/small_blocks.c',
+    include_directories: includes, dependencies: test_deps, link_with: [program_parts, internals])
 endif

@@ -25,7 +25,7 @@
 
 static size_t huge_bytes(const struct pager *pager)
 {
-    return pager->layout.huge_pages * pager->layout.page_bytes;
+    return pager->layout.pmd_pages * pager->layout.page_bytes;
 }
 
 static size_t size_bytes(const struct pager *pager)

@@ -234,7 +234,9 @@ void pager_collapse(struct pager *pager, uint64_t first, uint64_t count)
     struct span rest = span_of(pager, first, count);
     uint64_t data[BLOCK_MAP_WORDS], units = pager->block_units;
 
+    /* What is not mended here is left to khugepaged. */
     if (pager->config.backing != PAGER_ANON_THP || pager->file_mapped ||
+        !pager->features.collapse || pager->layout.huge_pages != pager->layout.pmd_pages ||
         !pages_valid(pager, first, count))
         return;
     for (; rest.first < rest.end; rest.first = within_block(pager, rest).end) {

@@ -1,6 +1,6 @@
 /*
  * What the pager's files share. Inside the pager, memory is counted in units (see table.h), and a
- * block is the units of one huge page. A block lies in one stripe, and so belongs to one queue.
+ * block is the units of `huge_pages`. A block lies in one stripe, and so belongs to one queue.
  *
  * Order of waiting: the shared lane, then a claim, then a queue's gate.
  */
@@ -12,7 +12,7 @@
 #include "vmm/base/bitmap.h"
 
 #define CACHE_LINE_BYTES 128
-#define MAX_BLOCK_PAGES  8192 /* with 64 KiB pages */
+#define MAX_BLOCK_PAGES  8192 /* on hugetlb, with 64 KiB pages */
 #define BLOCK_MAP_WORDS  (MAX_BLOCK_PAGES / 64)
 
 /* A userfaultfd, and the counters of the stripes that it covers. */
@@ -157,6 +157,9 @@ static inline struct block *block_of(const struct pager *pager, uint64_t unit)
 {
     return &pager->blocks[unit / pager->block_units];
 }
+
+/* The size of a block, other than on hugetlb. */
+uint64_t block_pages_for(size_t page_bytes, uint64_t pmd_pages);
 
 static inline size_t block_bytes(const struct pager *pager)
 {

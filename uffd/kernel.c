@@ -10,6 +10,7 @@ static int create(int device_fd, int flags, struct vmm_error *err)
 {
     int fd = device_fd >= 0 ? ioctl(device_fd, USERFAULTFD_IOC_NEW, flags)
                             : (int)syscall(SYS_userfaultfd, flags);
+    bool unknown = fd < 0 && errno == ENOSYS;
 
     if (fd >= 0)
         return fd;
@@ -23,6 +24,15 @@ static int create(int device_fd, int flags, struct vmm_error *err)
     }
     if (fd >= 0)
         return fd;
+    if (unknown)
+        return error_set(err, EPERM,
+                         "userfaultfd is not allowed here, or not in this kernel; use one with "
+                         "CONFIG_USERFAULTFD, or allow the system call in the container");
+    if (device_fd < 0 && access("/dev/userfaultfd", F_OK))
+        return error_set(err, EPERM,
+                         "userfaultfd is not allowed here, and there is no /dev/userfaultfd (it "
+                         "needs Linux 6.1); set the sysctl vm.unprivileged_userfaultfd=1, or give "
+                         "the process CAP_SYS_PTRACE");
     return error_set(err, EPERM,
                      "userfaultfd is not allowed here; give this user read and write access to "
                      "/dev/userfaultfd (setfacl -m u:$USER:rw /dev/userfaultfd), or set the sysctl "
@@ -58,6 +68,8 @@ int pager_probe(int device_fd, struct pager_features *features, struct vmm_error
         .poison = offered & UFFD_FEATURE_POISON,
         .move = offered & UFFD_FEATURE_MOVE,
         .rwp = offered & UFFD_FEATURE_RWP_ASYNC && offered & UFFD_FEATURE_MOVE,
+        /* An empty range fails only if the advice is unknown. */
+        .collapse = madvise(NULL, 0, MADV_COLLAPSE) == 0,
     };
     return 0;
 }

@@ -42,8 +42,10 @@ static int plan_layout(struct pager *pager, struct vmm_error *err)
     layout->page_bytes = host_page_bytes();
     layout->pages = config->size_bytes / layout->page_bytes;
     /* A huge page is what one page of 8-byte table entries maps. */
-    layout->huge_pages = layout->page_bytes / sizeof(uint64_t);
-    layout->unit_pages = config->backing == PAGER_HUGETLB ? layout->huge_pages : 1;
+    layout->pmd_pages = layout->page_bytes / sizeof(uint64_t);
+    layout->unit_pages = config->backing == PAGER_HUGETLB ? layout->pmd_pages : 1;
+    layout->huge_pages =
+        max_u64(block_pages_for(layout->page_bytes, layout->pmd_pages), layout->unit_pages);
     layout->lanes = config->queues * config->readers + (config->exits ? config->vcpus : 0) + 1;
     pager->unit_bytes = layout->unit_pages * layout->page_bytes;
     pager->block_units = layout->huge_pages / layout->unit_pages;

@@ -48,7 +48,12 @@ struct pager_layout {
     uint8_t *base;
     uint64_t pages;
     size_t page_bytes;
-    uint64_t huge_pages; /* pages in a huge page, and the most that one fetch or install takes */
+    uint64_t pmd_pages; /* pages in one of the kernel's huge pages */
+    /*
+     * What this header calls a huge page, and the most that one fetch or install takes. It is the
+     * kernel's, or where that is too large to wait for, a power of two that divides it.
+     */
+    uint64_t huge_pages;
     uint64_t unit_pages; /* ranges that change state are multiples of this; 1 except on hugetlb */
     unsigned lanes;      /* see struct page_fetch */
 };
@@ -65,12 +70,15 @@ void pager_destroy(struct pager *pager);
 
 const struct pager_layout *pager_layout(const struct pager *pager);
 
+/* The remedy for a kernel without `write_protect`. */
+#define PAGER_WRITE_PROTECT_KERNEL "Linux 5.19 or later on x86-64, or 6.10 or later on arm64"
+
 /*
  * What the kernel offers, found by trying. Fails, with the remedy, if userfaultfd is not
  * allowed.
  */
 struct pager_features {
-    bool minor, write_protect, poison, move, rwp;
+    bool minor, write_protect, poison, move, rwp, collapse;
 };
 int pager_probe(int device_fd, struct pager_features *features, struct vmm_error *err);
 

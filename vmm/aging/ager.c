@@ -182,8 +182,8 @@ static int choose_backing(struct machine *machine, struct vmm_error *err)
         return ret;
     if (!has.write_protect)
         return error_set(err, ENOTSUP,
-                         "aging needs userfaultfd write protection; use Linux 6.4 or later on a "
-                         "host that has it, or leave aging to the kernel");
+                         "aging needs userfaultfd write protection; use " PAGER_WRITE_PROTECT_KERNEL
+                         ", or leave aging to the kernel");
     if (backend == VMM_BACKEND_HUGETLB || (backend == VMM_BACKEND_ANON && !has.rwp))
         return error_set(err, ENOTSUP, "%s; leave the memory backend unset, or choose memfd",
                          backend == VMM_BACKEND_HUGETLB

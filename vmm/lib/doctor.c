@@ -91,11 +91,14 @@ static void check_userfaultfd(struct doctor *doctor)
                   "no minor faults", "use Linux 5.14 or later");
     tell_optional(doctor, "uffd_write_protect", has.write_protect, "snapshots are live",
                   "snapshots pause the guest, and pages cannot be evicted",
-                  "use Linux 6.4 or later");
+                  "use " PAGER_WRITE_PROTECT_KERNEL);
     tell_optional(doctor, "uffd_poison", has.poison, "memory-fault exits work",
                   "no memory-fault exits", "use Linux 6.6 or later");
     tell_optional(doctor, "uffd_move", has.move, "huge pages are installed without a copy",
                   "arriving pages are copied, which is slower", "use Linux 6.8 or later");
+    tell_optional(doctor, "collapse", has.collapse, "split huge pages are mended after a postcopy",
+                  "huge pages that a postcopy splits wait for khugepaged",
+                  "use Linux 6.1 or later, with transparent huge pages");
     tell_optional(doctor, "uffd_rwp", has.rwp, "anonymous memory can be aged page by page",
                   "aging page by page needs the memfd backend, which it then chooses",
                   "use a kernel with userfaultfd read-write protection");

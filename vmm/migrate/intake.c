@@ -174,11 +174,15 @@ static int install_pages(struct bulk_link *bulk, const struct page_range *range,
                          struct vmm_error *err)
 {
     struct intake *intake = bulk->intake;
+    uint64_t block_pages = intake->layout.huge_pages;
     int ret = 0;
 
     for (uint64_t index = 0, count;
-         !ret && (count = bitmap_next_run(range->carried, &index, range->count)); index += count)
+         !ret && (count = bitmap_next_run(range->carried, &index, range->count)); index += count) {
+        /* The source's blocks may be larger than ours. */
+        count = min_u64(count, block_pages - (range->first + index) % block_pages);
         ret = install_run(bulk, range, index, count, err);
+    }
     follow_speed(intake, session_measure(intake->session));
     if (!pager_absent_pages(intake->pager))
         event_signal(intake->event_fd);
@@ -192,7 +196,7 @@ static int store_pages(struct bulk_link *bulk, const struct message *message, st
     int ret;
 
     if (!range_within(range->first, range->count, intake->layout.pages) ||
-        range->first % intake->layout.huge_pages + range->count > intake->layout.huge_pages)
+        range->first % intake->layout.pmd_pages + range->count > intake->layout.pmd_pages)
         return error_set(err, EPROTO, "the source sent pages that the guest does not have");
     pthread_rwlock_rdlock(&intake->phase);
     if (intake->paging)

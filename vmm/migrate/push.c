@@ -23,7 +23,7 @@ struct worker {
 
 struct push {
     struct push_config config;
-    uint64_t blocks, frame_pages;
+    uint64_t blocks, block_pages, frame_pages;
     struct worker *workers[WIRE_MAX_DEMAND_LINKS + WIRE_MAX_BULK_LINKS];
     unsigned worker_count, bulk_count;
     int idle_fd;
@@ -41,14 +41,16 @@ struct push {
 int push_create(const struct push_config *config, struct push **out, struct vmm_error *err)
 {
     const struct pager_layout *layout = &config->memory->layout;
+    uint64_t block_pages = config->whole_blocks ? layout->pmd_pages : layout->huge_pages;
     struct push *push = malloc(sizeof(*push));
 
     if (!push)
         return error_no_memory(err);
     *push = (struct push){
         .config = *config,
-        .blocks = div_round_up(layout->pages, layout->huge_pages),
-        .frame_pages = layout->huge_pages,
+        .blocks = div_round_up(layout->pages, block_pages),
+        .block_pages = block_pages,
+        .frame_pages = block_pages,
         .idle_fd = event_create(),
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .begun = PTHREAD_COND_INITIALIZER,
@@ -118,7 +120,7 @@ static int answer_demand(struct worker *worker, struct vmm_error *err)
     uint64_t first = request.pages.first, count = request.pages.count;
 
     if (!range_within(first, count, layout->pages) ||
-        first % layout->huge_pages + count > layout->huge_pages)
+        first % layout->pmd_pages + count > layout->pmd_pages)
         return error_set(err, EPROTO, "the target asked for pages that the guest does not have");
     bitmap_clear(push->config.pending, first, count);
     bitmap_set(sender_begin(&worker->sender, first, count)->carried, 0, count);
@@ -252,8 +254,8 @@ static int take_step(struct worker *worker, enum push_order order, uint64_t step
     struct push *push = worker->push;
     const struct pager_layout *layout = &push->config.memory->layout;
     const uint64_t *hot = push->config.memory->hot;
-    uint64_t first = step % push->blocks * layout->huge_pages;
-    uint64_t end = min_u64(first + layout->huge_pages, layout->pages);
+    uint64_t first = step % push->blocks * push->block_pages;
+    uint64_t end = min_u64(first + push->block_pages, layout->pages);
     struct filter filter = {order == PUSH_COLD ? hot : NULL, false};
 
     if (order == PUSH_HOT_FIRST && step < push->blocks) {
@@ -385,7 +387,7 @@ uint64_t push_position(struct push *push)
     const struct pager_layout *layout = &push->config.memory->layout;
     uint64_t begun = push->next_step, in_hand = min_u64(begun, push->bulk_count);
 
-    return min_u64((begun - in_hand) * layout->huge_pages, layout->pages);
+    return min_u64((begun - in_hand) * push->block_pages, layout->pages);
 }
 
 bool push_idle(struct push *push)

@@ -13,8 +13,8 @@ int sender_init(struct sender *sender, struct pager *pager, struct vmm_error *er
     *sender = (struct sender){
         .pager = pager,
         .message.type = MESSAGE_PAGES,
-        .parts = malloc((layout->huge_pages + 1) * sizeof(*sender->parts)),
-        .scratch = malloc(layout->huge_pages * layout->page_bytes),
+        .parts = malloc((layout->pmd_pages + 1) * sizeof(*sender->parts)),
+        .scratch = malloc(layout->pmd_pages * layout->page_bytes),
     };
     return sender->parts && sender->scratch ? 0 : error_no_memory(err);
 }
