@@ -129,10 +129,10 @@ static void generations_are_read_for_every_node(void **state UNUSED)
                      " node     0\n          5       2000         11         99\n"
                      "          6       1000         22         99\n"
                      " node     2\n          9          5         33         99\n"
-                     "memcg    13 /libvmm-77\n node     0\n          1          1          1   1\n";
+                     "memcg    13 /c/libvmm-7\n node     0\n          1          1          1  1\n";
     struct mglru_view view;
 
-    assert_true(mglru_parse(listing, "libvmm-7", &view));
+    assert_true(mglru_parse(listing, "/a b/libvmm-7", &view));
     assert_int_equal(view.cgroup_id, 12);
     assert_int_equal(view.node_count, 2);
     assert_int_equal(view.nodes[0].youngest, 6);

@@ -117,15 +117,32 @@ static void fatal(void *opaque, const struct vmm_error *error)
     rig->fatals++;
 }
 
+/* Without poison markers this is all there is to exit mode, and the test goes on with handlers. */
+static void check_exits_are_refused(void)
+{
+    struct pager_config config = {.size_bytes = MIB, .exits = true, .device_fd = -1};
+    struct page_source source = {0};
+    struct vmm_error error;
+    struct pager *pager;
+
+    assert_ok(pager_create(&config, &pager, &error));
+    assert_refused(pager_attach(pager, &source, NULL, &error), "Linux 6.6");
+    pager_destroy(pager);
+}
+
 struct rig *rig_create(struct pager_config config)
 {
     uint64_t page_bytes = host_page_bytes(), pages = RIG_BLOCKS * page_bytes / 8 + RIG_TAIL_PAGES;
     struct pager_features has;
     struct vmm_error error;
 
-    if (pager_probe(-1, &has, &error) || !has.poison || !has.write_protect || !has.minor) {
-        print_message("needs userfaultfd with poison markers and write protection\n");
+    if (pager_probe(-1, &has, &error) || !has.write_protect || !has.minor) {
+        print_message("needs userfaultfd with minor faults and write protection\n");
         skip();
+    }
+    if (config.exits && !has.poison) {
+        check_exits_are_refused();
+        config.exits = false;
     }
     struct rig *rig = malloc(sizeof(*rig));
     assert_non_null(rig);

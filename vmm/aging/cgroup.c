@@ -180,6 +180,29 @@ int cgroup_enter(struct cgroup *cgroup, uint64_t limit_bytes, struct vmm_error *
     return ret;
 }
 
+/* Its number is no process's, so one that is left behind is removed as abandoned. */
+int cgroup_make_marker(const struct cgroup *cgroup, char name[CGROUP_NAME_BYTES],
+                       struct vmm_error *err)
+{
+    struct file_path path;
+    uint64_t number;
+    int ret = random_bytes(&number, sizeof(number));
+
+    if (ret)
+        return error_code(err, ret, "cannot name a cgroup");
+    snprintf(name, CGROUP_NAME_BYTES, PREFIX "9%020" PRIu64, number);
+    if (mkdir(join(&path, cgroup->place.parent, name), 0755) < 0)
+        return error_errno(err, "cannot make cgroup %s", path.text);
+    return 0;
+}
+
+void cgroup_remove_marker(const struct cgroup *cgroup, const char *name)
+{
+    struct file_path path;
+
+    rmdir(join(&path, cgroup->place.parent, name));
+}
+
 int cgroup_throttle(const struct cgroup *cgroup, uint64_t bytes, struct vmm_error *err)
 {
     int ret = put_number(cgroup->path, "memory.high", bytes);

@@ -5,6 +5,8 @@
 
 #include "vmm/base/error.h"
 
+#define CGROUP_NAME_BYTES 48
+
 /* Where a new cgroup would go. */
 struct cgroup_place {
     char origin[PATH_MAX]; /* the process's cgroup now */
@@ -14,10 +16,10 @@ struct cgroup_place {
 
 struct cgroup {
     struct cgroup_place place;
-    char name[32];
-    char path[PATH_MAX + 32]; /* empty unless it has been made */
-    int reclaim_fd;           /* with `path`; opened before privileges can be dropped */
-    bool enabled;             /* the origin's memory controller is to be turned off again */
+    char name[CGROUP_NAME_BYTES];
+    char path[PATH_MAX + CGROUP_NAME_BYTES]; /* empty unless it has been made */
+    int reclaim_fd; /* with `path`; opened before privileges can be dropped */
+    bool enabled;   /* the origin's memory controller is to be turned off again */
 };
 
 /* Changes nothing. Fails with what is missing and the remedy. */
@@ -25,6 +27,11 @@ int cgroup_find_place(struct cgroup_place *place, struct vmm_error *err);
 
 /* Moves the process into a new cgroup, and removes any that killed processes left beside it. */
 int cgroup_enter(struct cgroup *cgroup, uint64_t limit_bytes, struct vmm_error *err);
+
+/* Makes an empty cgroup beside this one, with a name that no other on the host has. */
+int cgroup_make_marker(const struct cgroup *cgroup, char name[CGROUP_NAME_BYTES],
+                       struct vmm_error *err);
+void cgroup_remove_marker(const struct cgroup *cgroup, const char *name);
 
 /* Above this much, the kernel delays whoever asks for more. */
 int cgroup_throttle(const struct cgroup *cgroup, uint64_t bytes, struct vmm_error *err);

@@ -144,7 +144,7 @@ int kernel_aging_create(const struct cgroup *cgroup, const struct aging_settings
         return error_no_memory(err);
     *aging = (struct kernel_aging){
         .method = {age, trim, reclaim, destroy}, .settings = *settings, .cgroup = cgroup};
-    if (settings->period_ms && mglru_open(cgroup->name, &aging->mglru, &error)) {
+    if (settings->period_ms && mglru_open(cgroup, &aging->mglru, &error)) {
         if (!settings->reclaim_after_ms) {
             destroy(&aging->method);
             return error_copy(err, &error);

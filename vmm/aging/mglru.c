@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include "vmm/base/file.h"
@@ -16,19 +17,35 @@
 #define SWITCH_CORE       1u
 #define SWITCH_PAGE_WALKS 2u /* without these, a pass clears no accessed bits */
 #define MAX_SWAPPINESS    200
+#define MAX_SEARCHES      8
 
 struct mglru {
     int fd;
-    const char *cgroup_name;
+    char path[PATH_MAX]; /* the cgroup's, as the listing has it */
     char *listing;
     size_t capacity;
 };
 
+/*
+ * Older walks read only the process's page tables, so a guest's busiest pages look idle. Trying it
+ * would take a running guest and would age the caller's whole cgroup, hence the version.
+ */
+static bool walks_see_guests(const char *release)
+{
+    return strverscmp(release, "6.12") >= 0;
+}
+
 static int open_control(struct vmm_error *err)
 {
+    struct utsname host;
     char text[32];
     int fd;
 
+    if (!uname(&host) && !walks_see_guests(host.release))
+        return error_set(err, ENOTSUP,
+                         "MGLRU in Linux %s cannot see a guest's accesses; use Linux 6.12 or "
+                         "later, or age page by page",
+                         host.release);
     if (read_text_file(SWITCH_PATH, text, sizeof(text)))
         return error_set(err, ENOTSUP, "this kernel has no MGLRU; use one with CONFIG_LRU_GEN");
     if (!(strtoul(text, NULL, 16) & SWITCH_CORE))
@@ -54,21 +71,6 @@ int mglru_probe(struct vmm_error *err)
     return 0;
 }
 
-int mglru_open(const char *cgroup_name, struct mglru **out, struct vmm_error *err)
-{
-    int fd = open_control(err);
-
-    if (fd < 0)
-        return fd;
-    *out = malloc(sizeof(**out));
-    if (!*out) {
-        close_fd(&fd);
-        return error_no_memory(err);
-    }
-    **out = (struct mglru){.fd = fd, .cgroup_name = cgroup_name};
-    return 0;
-}
-
 void mglru_close(struct mglru *mglru)
 {
     if (!mglru)
@@ -88,7 +90,7 @@ static void parse_generation(char *line, struct mglru_node *node)
     node->generations += node->generations < MGLRU_MAX_GENERATIONS;
 }
 
-bool mglru_parse(char *listing, const char *cgroup_name, struct mglru_view *view)
+bool mglru_parse(char *listing, const char *cgroup_path, struct mglru_view *view)
 {
     struct mglru_node *node = NULL;
     bool ours = false;
@@ -96,10 +98,10 @@ bool mglru_parse(char *listing, const char *cgroup_name, struct mglru_view *view
     view->node_count = 0;
     for (char *line; (line = strsep(&listing, "\n")) && *line;) {
         if (strncmp(line, "memcg ", 6) == 0) {
-            const char *name = strrchr(line, '/');
+            const char *path = strchr(line, '/');
 
             /* A removed cgroup stays listed while it has pages, ahead of a new one of its name. */
-            ours = name && strcmp(name + 1, cgroup_name) == 0;
+            ours = path && strcmp(path, cgroup_path) == 0;
             node = NULL;
             if (ours) {
                 view->cgroup_id = strtoull(line + 6, NULL, 10);
@@ -117,7 +119,7 @@ bool mglru_parse(char *listing, const char *cgroup_name, struct mglru_view *view
     return view->node_count != 0;
 }
 
-int mglru_read(struct mglru *mglru, struct mglru_view *view, struct vmm_error *err)
+static int read_listing(struct mglru *mglru, struct vmm_error *err)
 {
     size_t length = 0;
     ssize_t n;
@@ -138,10 +140,60 @@ int mglru_read(struct mglru *mglru, struct mglru_view *view, struct vmm_error *e
         length += (size_t)n;
     } while (n);
     mglru->listing[length] = '\0';
-    /* The listing can skip a cgroup while others come and go. */
-    if (!mglru_parse(mglru->listing, mglru->cgroup_name, view))
-        return error_set(err, EBUSY, "MGLRU does not list cgroup %s", mglru->cgroup_name);
     return 0;
+}
+
+int mglru_read(struct mglru *mglru, struct mglru_view *view, struct vmm_error *err)
+{
+    int ret = read_listing(mglru, err);
+
+    /* The listing can skip a cgroup while others come and go. */
+    if (!ret && !mglru_parse(mglru->listing, mglru->path, view))
+        return error_set(err, EBUSY, "MGLRU does not list cgroup %s", mglru->path);
+    return ret;
+}
+
+/*
+ * The listing has paths from the top of the host's hierarchy, which a container cannot see, and
+ * every container may have a cgroup of our name. A neighbour with a unique name shows which is
+ * ours. Leaves the path empty if the listing skipped it.
+ */
+static int find_path(struct mglru *mglru, const struct cgroup *cgroup, struct vmm_error *err)
+{
+    char marker[CGROUP_NAME_BYTES];
+    int ret = cgroup_make_marker(cgroup, marker, err);
+    const char *found, *line;
+
+    if (ret)
+        return ret;
+    ret = read_listing(mglru, err);
+    cgroup_remove_marker(cgroup, marker);
+    if (ret || !(found = strstr(mglru->listing, marker)))
+        return ret;
+    line = memrchr(mglru->listing, '\n', (size_t)(found - mglru->listing));
+    line = strchr(line ? line : mglru->listing, '/');
+    snprintf(mglru->path, sizeof(mglru->path), "%.*s%s", (int)(found - line), line, cgroup->name);
+    return 0;
+}
+
+int mglru_open(const struct cgroup *cgroup, struct mglru **out, struct vmm_error *err)
+{
+    struct mglru *mglru = calloc(1, sizeof(*mglru));
+    int ret;
+
+    if (!mglru)
+        return error_no_memory(err);
+    mglru->fd = open_control(err);
+    ret = mglru->fd < 0 ? mglru->fd : 0;
+    for (int i = 0; !ret && !mglru->path[0] && i < MAX_SEARCHES; i++)
+        ret = find_path(mglru, cgroup, err);
+    if (!ret && !mglru->path[0])
+        ret = error_set(err, EBUSY, "MGLRU does not list cgroup %s", cgroup->path);
+    if (ret)
+        mglru_close(mglru);
+    else
+        *out = mglru;
+    return ret;
 }
 
 static int command(struct mglru *mglru, char verb, const struct mglru_view *view, unsigned node,

@@ -1,7 +1,7 @@
 /* The kernel's multi-generational LRU, through debugfs. One thread at a time may use a handle. */
 #pragma once
 
-#include "vmm/base/error.h"
+#include "vmm/aging/cgroup.h"
 
 #define MGLRU_MAX_NODES       64
 #define MGLRU_MAX_GENERATIONS 4
@@ -25,14 +25,13 @@ struct mglru;
 /* Changes nothing. Fails with what is missing and the remedy. */
 int mglru_probe(struct vmm_error *err);
 
-/* `cgroup_name` is the last part of the cgroup's path, and must outlive the handle. */
-int mglru_open(const char *cgroup_name, struct mglru **mglru, struct vmm_error *err);
+int mglru_open(const struct cgroup *cgroup, struct mglru **mglru, struct vmm_error *err);
 void mglru_close(struct mglru *mglru);
 
 int mglru_read(struct mglru *mglru, struct mglru_view *view, struct vmm_error *err);
 
 /* Finds a cgroup in the kernel's listing, which it cuts up. False if it is not there. */
-bool mglru_parse(char *listing, const char *cgroup_name, struct mglru_view *view);
+bool mglru_parse(char *listing, const char *cgroup_path, struct mglru_view *view);
 
 /* Moves accessed pages to the youngest generation of `view`, and opens a younger one. */
 int mglru_age(struct mglru *mglru, const struct mglru_view *view, struct vmm_error *err);
