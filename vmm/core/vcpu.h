@@ -6,6 +6,7 @@
 
 #include <signal.h>
 
+#include "vmm/core/compat.h"
 #include "vmm/core/vm.h"
 
 #define VCPU_KICK_SIGNAL SIGRTMIN
