@@ -17,7 +17,7 @@ oldest = {
   'liblz4': '1.9.3',
   'libmicrohttpd': '0.9.72',
   'libseccomp': '2.5.1',
-  'liburing': '2.1',
+  'liburing': '2.0', # which is also what 2.1 tells pkg-config
   'libxxhash': '0.8.0',
   'zlib': '1.2.11',
 }

@@ -1,5 +1,6 @@
 #include "devices/block/io.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 

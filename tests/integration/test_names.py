@@ -17,9 +17,11 @@ MODULES = build_dir() / "tests"
 
 
 class Namespace:
-    def __init__(self, vmm, services="probe files"):
+    def __init__(self, vmm):
         (vmm.folder / "hosts").write_text("127.0.0.1 target.test other.test\n")
-        (vmm.folder / "nsswitch.conf").write_text(f"hosts: {services}\npasswd: probe files\n")
+        # myhostname takes part where it is installed, as in the root of test_distributions.py.
+        (vmm.folder / "nsswitch.conf").write_text("hosts: probe myhostname files\n"
+                                                  "passwd: probe files\n")
         as_root = ["--map-root-user"] if os.geteuid() else []
         holder = Process(["unshare", *as_root, "--mount", "--net", "sh", "-ec", """
             mount --bind hosts /etc/hosts

@@ -1,6 +1,6 @@
 /*
  * What the oldest supported headers lack (docs/install.md). A definition here says nothing of the
- * running kernel: its user must still try it. Architectures keep theirs in arch/.
+ * running kernel: its user must still try it. KVM's are in vmm/core/ and arch/.
  */
 #pragma once
 
@@ -8,8 +8,27 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#endif
+
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25
+#endif
+
+#ifndef UFFDIO_CONTINUE
+#define UFFD_PAGEFAULT_FLAG_MINOR  (1 << 2)
+#define UFFDIO_REGISTER_MODE_MINOR ((__u64)1 << 2)
+struct uffdio_continue {
+    struct uffdio_range range;
+    __u64 mode;
+    __s64 mapped;
+};
+#define UFFDIO_CONTINUE _IOWR(UFFDIO, 0x07, struct uffdio_continue)
+#endif
+
+#ifndef UFFD_FEATURE_MINOR_SHMEM
+#define UFFD_FEATURE_MINOR_SHMEM (1 << 10)
 #endif
 
 #ifndef UFFD_FEATURE_WP_HUGETLBFS_SHMEM
