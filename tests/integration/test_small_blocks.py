@@ -27,15 +27,18 @@ def blocks(vmm, size):
 def move(vmm, source, size, mode, *receive):
     with blocks(vmm, size):
         target = vmm.receive(*receive)
-    assert source.json("migrate", target.address, "--mode", mode)["status"] == "completed"
+    report = source.json("migrate", target.address, "--mode", mode)
+    assert (report["status"], report["reconnects"]) == ("completed", 0)
     assert source.wait() == 0
     verify(target)
     return target
 
 
-@pytest.mark.parametrize("mode", ["postcopy", "precopy"])
-def test_a_guest_moves_between_peers_with_either_size(vmm, mode):
-    vm = start_workload(vmm, "pattern=random,rest=1ms", memory="12M", cpus=2)
+# A guest that waits has all of its pages pushed, and a busy one fetches most.
+@pytest.mark.parametrize("mode, keys", [("postcopy", "wait=1"), ("postcopy", "rest=1ms"),
+                                        ("precopy", "rest=1ms")])
+def test_a_guest_moves_between_peers_with_either_size(vmm, mode, keys):
+    vm = start_workload(vmm, f"pattern=random,{keys}", memory="12M", cpus=2)
     for size in ("small", "small", "huge"):
         vm = move(vmm, vm, size, mode)
 
@@ -65,6 +68,6 @@ def test_scattered_faults_bring_in_less(vmm):
 def test_a_hugetlb_target_still_gets_whole_huge_pages(vmm):
     with host_setting("/proc/sys/vm/nr_hugepages", "8", afterwards="0"):
         with blocks(vmm, "small"):
-            vm = start_workload(vmm, "pattern=random,rest=1ms", memory="12M")
+            vm = start_workload(vmm, "wait=1", memory="12M")
         vm = move(vmm, vm, "small", "postcopy", "--memory-backend", "hugetlb")
         move(vmm, vm, "small", "postcopy", "--memory-backend", "anon")

@@ -45,8 +45,10 @@ static int read_data(struct intake *intake, struct link *link, const struct page
     int ret = 0;
 
     for (uint64_t index = start, count;
-         !ret && (count = wire_next_data(range, &index)) && index < end; index += count)
+         !ret && (count = wire_next_data(range, &index)) && index < end; index += count) {
+        count = min_u64(count, end - index);
         ret = link_read(link, buffer + (index - start) * page_bytes, count * page_bytes, err);
+    }
     return ret;
 }
 
