@@ -66,7 +66,7 @@ static void data_goes_to_the_image_and_back(UNUSED void **state)
     start_disk(false);
     assert_int_equal(mock_read(&mock, VIRTIO_MMIO_CONFIG), SECTORS);
     assert_int_equal(request(VIRTIO_BLK_T_GET_ID, 0, NULL, VIRTIO_BLK_ID_BYTES), OK);
-    assert_string_equal(data_in, "disk0");
+    assert_string_equal((char *)data_in, "disk0");
     assert_int_equal(request(VIRTIO_BLK_T_OUT, 128, pattern, sizeof(pattern)), OK);
     assert_int_equal(request(VIRTIO_BLK_T_FLUSH, 0, NULL, 0), OK);
     assert_int_equal(request(VIRTIO_BLK_T_IN, 128, NULL, sizeof(pattern)), OK);
