@@ -82,6 +82,9 @@ struct pager_features {
 };
 int pager_probe(int device_fd, struct pager_features *features, struct vmm_error *err);
 
+/* Whether a pager with this configuration could be given a source on this host. */
+int pager_check_host(const struct pager_config *config, struct vmm_error *err);
+
 /* ---- Access by the monitor ---- */
 
 /*

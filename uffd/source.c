@@ -73,19 +73,33 @@ static int invalidate(struct pager *pager, uint64_t first, uint64_t count, struc
     return ret ? ret : make_absent(pager, span_of(pager, first, count), err);
 }
 
+static int check_exits(const struct pager_config *config, const struct pager_features *features,
+                       struct vmm_error *err)
+{
+    if (config->exits && !features->poison)
+        return error_set(err, ENOTSUP,
+                         "exit mode needs userfaultfd's poison markers; use Linux 6.6 or later, or "
+                         "--faults per-vcpu");
+    return 0;
+}
+
+int pager_check_host(const struct pager_config *config, struct vmm_error *err)
+{
+    struct pager_features features;
+    int ret = pager_probe(config->device_fd, &features, err);
+
+    return ret ? ret : check_exits(config, &features, err);
+}
+
 static int check_source(const struct pager *pager, const struct page_source *source,
                         struct vmm_error *err)
 {
     if (pager->source || pager->capture.owed)
         return error_set(err, EBUSY, "guest memory is still being fetched or saved");
-    if (pager->config.exits && !pager->features.poison)
-        return error_set(err, ENOTSUP,
-                         "exit mode needs userfaultfd's poison markers; use Linux 6.6 or later, or "
-                         "--faults per-vcpu");
     if (source->prefilled && (!pager->alias || !pager->features.minor))
         return error_set(err, ENOTSUP,
                          "MINOR faults need shared memory and Linux 5.14 or later; use MISSING");
-    return 0;
+    return check_exits(&pager->config, &pager->features, err);
 }
 
 static struct page_source *swap_source(struct pager *pager, struct page_source *source)

@@ -8,6 +8,7 @@ import pytest
 
 from harness import build_dir, linux_args, migrate
 from harness.host import boots_linux
+from harness.kernel import check_exits_are_refused, has_exits
 from harness.process import wait_until
 
 EXITS = ("--faults", "exit")
@@ -60,6 +61,8 @@ def test_linux_moves_and_is_restored_with_exits(vmm, tmp_path):
 def test_the_builtin_guest_moves_with_exits_on_any_host(vmm):
     vm = vmm.run("--cpus", 2, "--memory", "32M", "--builtin", "memory,pattern=random")
     vm.expect("^ready ")
+    if not has_exits(vmm):
+        return check_exits_are_refused(vm)
     for _ in range(2):
         vm, _ = migrate(vm, "--bandwidth", "64M", receive=EXITS)
         vm.send("v")

@@ -1,18 +1,26 @@
 """What a kernel lacks is refused with the remedy, and the doctor says the same beforehand."""
 
-import os
-import re
-
 import pytest
 
 from harness import ARCH
 from harness.aging import CGROUPS, MIB, ask, run_workload, settle
+from harness.kernel import NO_EXITS, RELEASE, checks, has_exits
 
-RELEASE = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
-
-def checks(vmm, **options):
-    return {check["name"]: check for check in vmm.json("doctor", check=False, **options)["checks"]}
+@pytest.mark.lab_oldest
+def test_exit_mode_is_refused_before_any_memory_moves_or_else_works(vmm, tmp_path):
+    vm = run_workload(vmm, size=2, hot=1, keys=",wait=1")
+    vm.control("snapshot", tmp_path / "snapshot")
+    restored = vmm.restore(tmp_path / "snapshot", "--faults", "exit")
+    target = vmm.receive("--faults", "exit")
+    report = vm.json("migrate", target.address, check=False)
+    if has_exits(vmm):
+        ask(restored, "v")
+        ask(target, "v")
+    else:
+        assert restored.wait() == 1 and NO_EXITS in restored.stderr
+        assert NO_EXITS in report["error"] and report["bytes"] < MIB
+        ask(vm, "v")
 
 
 @pytest.mark.lab
@@ -29,6 +37,7 @@ def test_mglru_is_used_only_where_it_sees_the_guest(vmm):
 
 
 @pytest.mark.lab
+@pytest.mark.slow
 def test_containers_with_the_same_pid_each_age_their_own_cgroup(vmm):
     (CGROUPS / "cgroup.subtree_control").write_text("+memory")
     homes = {hot: CGROUPS / f"container-{hot}" for hot in (1, 8)}

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import linux_args, migrate, wait_until
+from harness.kernel import check_exits_are_refused, has_exits
 
 pytestmark = [pytest.mark.linux, pytest.mark.arm64]
 
@@ -61,6 +62,9 @@ def chain(vmm, hops):
     expected, faults = next_sum(vm), 0
     for mode, *receive in hops:
         source = yield_cpu(vm)
+        if "exit" in receive and not has_exits(vmm):
+            check_exits_are_refused(source)
+            receive = []
         vm, report = migrate(source, "--link-timeout", "2m", mode=mode, receive=receive)
         assert set(re.findall(r"sum \d (\w{32}) ", source.stdout)) <= {expected}
         faults += report["faults"]

@@ -65,6 +65,7 @@ def test_scattered_faults_bring_in_less(vmm):
 
 
 @pytest.mark.lab
+@pytest.mark.slow
 def test_a_hugetlb_target_still_gets_whole_huge_pages(vmm):
     with host_setting("/proc/sys/vm/nr_hugepages", "8", afterwards="0"):
         with blocks(vmm, "small"):

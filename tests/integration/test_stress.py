@@ -7,6 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from harness.kernel import NO_EXITS, has_exits
+
 PAGE = resource.getpagesize()
 SIZE = 4 << 20
 PAGES = SIZE // PAGE
@@ -39,6 +41,10 @@ def test_without_prefetch_each_page_is_one_fault(vmm, memory, faults, queues):
 @pytest.mark.arm64
 @pytest.mark.parametrize("faults", ["single", "per-vcpu", "exit"])
 def test_overlapping_vcpus_install_each_page_once(vmm, faults):
+    if faults == "exit" and not has_exits(vmm):
+        done = vmm("stress", "-b", SIZE, "--faults", faults, check=False)
+        assert done.returncode == 1 and NO_EXITS in done.stderr
+        return
     result = stress(vmm, f"-v 4 -o -u MISSING --pattern random --faults {faults}")
     assert result["pages"] == result["installed_pages"] == PAGES
 

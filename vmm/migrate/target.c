@@ -154,7 +154,7 @@ static int check_offer(struct incoming *in, const struct offer *offer, struct vm
         return 0;
 
     /* Better now than after the precopy. */
-    int ret = pager_probe(in->side.machine->paging.device_fd, &(struct pager_features){0}, err);
+    int ret = pager_check_host(&in->side.machine->paging, err);
 
     if (ret)
         error_prefix(err, "only --mode precopy can work here");
