@@ -205,6 +205,17 @@ static int evict_claimed(struct pager *pager, struct span span, uint64_t *next,
     return ret;
 }
 
+/*
+ * A fault wakes the guest before it ends its claim, so a claimed page may be resident already and
+ * is worth waiting for. One that is with the source is not: its claim can last as long as an
+ * outage.
+ */
+static bool out_of_reach(uint32_t word)
+{
+    return word & UNIT_HOLDS || place_of(word) == PLACE_ABSENT ||
+           (place_of(word) == PLACE_EVICTED && !(word & UNIT_CLAIMED));
+}
+
 int pager_evict(struct pager *pager, struct page_store *store, uint64_t first, uint64_t count,
                 uint64_t *evicted_pages, struct vmm_error *err)
 {
@@ -221,8 +232,10 @@ int pager_evict(struct pager *pager, struct page_store *store, uint64_t first, u
 
         if (span_length(got))
             ret = evict_claimed(pager, got, &rest.first, evicted_pages, err);
-        else
+        else if (out_of_reach(table_load(&pager->table, rest.first)))
             rest.first++;
+        else
+            table_wait(&pager->table, rest.first);
     }
     return leave(pager, ret);
 }
