@@ -1,10 +1,12 @@
 """Eviction, the balloon, disk I/O, snapshots and migration, all at once."""
 
+import contextlib
 import os
 import random
+import re
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPException
 from pathlib import Path
 from threading import Event
 
@@ -17,7 +19,7 @@ from harness.linux_load import guest_program
 
 pytestmark = pytest.mark.soak
 
-CYCLES = int(os.environ.get("VMM_SOAK_CYCLES", 3))
+CYCLES = int(os.environ.get("VMM_SOAK_CYCLES", 6))
 MODES = ("postcopy", "auto", "precopy")
 
 
@@ -27,41 +29,72 @@ class Pressure:
     def __init__(self, vm, balloon):
         self.api, self.balloon, self.done = Api(vm.api_sock), balloon, Event()
         self.pool = ThreadPoolExecutor(1)
+        self.job_edges = 0  # odd during a job
+        self.leaving = False
+        self.reclaimed_bytes = 0
         vm.wait_ready()
 
     def __enter__(self):
         self.work = self.pool.submit(self.press)
+        return self
 
     def __exit__(self, *_):
         self.done.set()
         self.work.result()
         self.pool.shutdown()
 
+    @contextlib.contextmanager
+    def job(self, leaving=False):
+        """A snapshot or a migration, the only excuse for a refusal. It begins amid eviction."""
+        before = self.reclaimed_bytes
+        wait_until(lambda: self.work.done() or self.reclaimed_bytes > before, what="eviction")
+        assert not self.work.done(), self.work.result()
+        self.leaving = leaving
+        self.job_edges += 1
+        yield
+        self.job_edges += not leaving
+
+    def ask(self, method, route, **body):
+        edges = self.job_edges
+        status, answer = self.api.request(method, route, body)
+        if status < 300:
+            return answer
+        excuses = "in progress|being saved" + ("|handed over|has exited" if self.leaving else "")
+        assert edges % 2 or edges != self.job_edges, f"{route} with no job running: {answer}"
+        assert re.search(excuses, answer["fault_message"]), f"{route}: {answer}"
+        return None
+
     def press(self):
-        chance, start = random.Random(1), time.monotonic()
-        # The guest needs longer to get its pages back than it took to evict them.
-        while not self.done.wait(0.2 + 8 * (time.monotonic() - start)):
-            start = time.monotonic()
+        chance = random.Random(1)
+        while not self.done.wait(0.2):
             try:
-                self.api.request("PUT", "/reclaim", {"bytes": chance.randrange(1, 16) * MIB})
+                if answer := self.ask("PUT", "/reclaim", bytes=chance.randrange(1, 16) * MIB):
+                    self.reclaimed_bytes += answer["reclaimed_bytes"]
                 if self.balloon:
-                    self.api.request("PATCH", "/balloon", {"amount_mib": chance.randrange(4, 32)})
-            except OSError:
-                return  # it has migrated; if it has died instead, the test sees that
+                    self.ask("PATCH", "/balloon", amount_mib=chance.randrange(4, 32))
+            except (OSError, HTTPException):
+                if not self.leaving:
+                    raise
+                return
 
 
 def go_round(vmm, vm, folder, check, host_options, balloon=False):
     """`host_options(name)` are those of the VM itself, or of its "copy" from a snapshot."""
     for cycle in range(CYCLES):
         base, diff = folder / f"base{cycle}", folder / f"diff{cycle}"
-        with Pressure(vm, balloon):
+        with Pressure(vm, balloon) as pressure:
             wait_until(lambda: stats(vm)["evicted_bytes"] and stats(vm)["refaults"])
             if balloon:
                 wait_until(lambda: Api(vm.api_sock).get("/balloon/statistics")["actual_mib"])
-            vm.control("snapshot", base)
+            with pressure.job():
+                vm.control("snapshot", base)
             check(vm)
-            vm.control("snapshot", diff, "--diff", base)
-            vm, _ = migrate(vm, mode=MODES[cycle % len(MODES)], receive=host_options("vm"))
+            with pressure.job():
+                vm.control("snapshot", diff, "--diff", base)
+            refaults = stats(vm)["refaults"]
+            with pressure.job(leaving=True):
+                vm, _ = migrate(vm, mode=MODES[cycle % len(MODES)], receive=host_options("vm"))
+        print(f"cycle {cycle}: took {pressure.reclaimed_bytes // MIB} MiB; {refaults} refaults")
         with vmm.restore(diff, *host_options("copy")) as copy:
             check(copy)
         base.unlink()

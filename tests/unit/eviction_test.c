@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "tests/unit/unit.h"
+#include "vmm/aging/backoff.h"
 #include "vmm/aging/pages.h"
 #include "vmm/aging/store.h"
 #include "vmm/base/bitmap.h"
@@ -232,16 +233,48 @@ static void zeros_are_dropped_and_the_rest_compressed(void **state UNUSED)
     for (size_t i = 0; i < ARRAY_SIZE(stored_bytes); i++) {
         advance_all(bench);
         assert_ok(bench->method->age(bench->method, &error));
-        /* A handler wakes the guest before it lets go of the pages, which are then passed over. */
-        for (unsigned tries = 0; tries < 5000 && pager_resident_bytes(bench->memory->pager);
-             tries++) {
-            assert_ok(evict_all(bench, &error));
-            usleep(1000);
-        }
+        assert_ok(evict_all(bench, &error));
         assert_int_equal(pager_resident_bytes(bench->memory->pager), 0);
         assert_int_equal(bench->gauges.cold_store_bytes, PAGES * stored_bytes[i]);
         assert_intact(bench);
     }
+    bench_destroy(bench);
+}
+
+/* A raid is a reclaim that takes the working set, which here is every page. */
+static void constant_reclaim_leaves_the_guest_most_of_its_time(void **state UNUSED)
+{
+    struct bench *bench = bench_create(PAGER_MEMFD, 0);
+    uint64_t raid_ns = 0, refaults = 0, bytes;
+    unsigned raids = 0, spared = 0;
+    struct vmm_error error;
+
+    advance_all(bench);
+    assert_ok(bench->method->age(bench->method, &error));
+    while (raids < 2 || !spared) {
+        uint64_t start_ns = monotonic_ns(), since = stats_of(bench).refaults - refaults;
+
+        assert_ok(page_aging_reclaim_sparingly(bench->method, UINT64_MAX, &bytes, &error));
+        if (bytes) {
+            assert_int_equal(bytes, PAGES * host_page_bytes());
+            assert_true(since * BACKOFF_REFAULT_NS * 8 <= monotonic_ns() - raid_ns);
+            raid_ns = start_ns;
+            refaults += since;
+            raids++;
+        } else {
+            assert_true(raids && since);
+            spared++;
+            usleep(10000);
+        }
+        for (uint64_t step = 0; step < PAGES; step++) {
+            uint64_t page = step * 3 % PAGES;
+
+            assert_true(holds(bench, address_of(bench, page), page));
+        }
+    }
+    /* A memory limit cannot wait. */
+    assert_ok(evict_all(bench, &error));
+    assert_int_equal(pager_resident_bytes(bench->memory->pager), 0);
     bench_destroy(bench);
 }
 
@@ -331,6 +364,7 @@ int main(void)
         cmocka_unit_test(writes_that_race_eviction_survive),
         cmocka_unit_test(only_idle_pages_are_evicted),
         cmocka_unit_test(zeros_are_dropped_and_the_rest_compressed),
+        cmocka_unit_test(constant_reclaim_leaves_the_guest_most_of_its_time),
         cmocka_unit_test(a_full_store_loses_nothing),
         cmocka_unit_test(a_full_disk_loses_nothing),
         cmocka_unit_test(a_failing_disk_gets_every_page_fetched_back),

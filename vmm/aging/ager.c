@@ -130,7 +130,10 @@ static int serve(struct ager *ager, struct request *request)
     struct vmm_error *err = &request->error;
     int ret = ensure_method(ager, err);
 
-    if (!ret)
+    if (!ret && ager->by_page && machine_state(ager->machine) == VMM_STATE_RUNNING)
+        ret = page_aging_reclaim_sparingly(ager->method, request->bytes, &request->reclaimed_bytes,
+                                           err);
+    else if (!ret)
         ret = ager->method->reclaim(ager->method, request->bytes, &request->reclaimed_bytes, err);
     if (ret == -EBUSY)
         return error_set(err, EBUSY,

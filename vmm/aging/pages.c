@@ -14,9 +14,17 @@
 #define SCAN_WORDS 32
 /* The most page cache that eviction may fill. */
 #define FLUSH_BYTES (16 * MIB)
+/* Refaults may take one part in this many of the time from one raid to the next. */
+#define RAID_SHARE 8
 
 struct cpu_time {
     int64_t user_us, system_us;
+};
+
+/* The last time that reclaim took pages of the working set. */
+struct raid {
+    uint64_t time_ns, refault_cost_ns;
+    uint32_t pass;
 };
 
 struct page_aging {
@@ -37,6 +45,7 @@ struct page_aging {
     uint32_t refused_at;
     uint64_t hand; /* the word at which the next sweep starts */
     struct backoff backoff;
+    struct raid raid;
     struct cpu_time cpu_time; /* at the last pass */
 };
 
@@ -129,11 +138,18 @@ static double measure_progress(struct page_aging *aging)
     return user_us > 0 ? (double)user_us / (double)(user_us + system_us) : 0;
 }
 
+static uint64_t refault_cost_ns(const struct page_aging *aging)
+{
+    struct pager_stats stats;
+
+    pager_get_stats(aging->pager, &stats, NULL);
+    return max_u64(stats.refaults * BACKOFF_REFAULT_NS, stats.refault_ns);
+}
+
 static int age(struct aging_method *method, struct vmm_error *err)
 {
     struct page_aging *aging = aging_of(method);
     struct aging_gauges *gauges = aging->settings.gauges;
-    struct pager_stats stats;
     int ret = 0;
 
     ages_begin(&aging->ages);
@@ -146,9 +162,7 @@ static int age(struct aging_method *method, struct vmm_error *err)
     if (ret)
         return ret;
     ages_end(&aging->ages, measure_progress(aging));
-    pager_get_stats(aging->pager, &stats, NULL);
-    backoff_update(&aging->backoff, max_u64(stats.refaults, stats.refault_ns / BACKOFF_REFAULT_NS),
-                   &aging->settings);
+    backoff_update(&aging->backoff, refault_cost_ns(aging) / BACKOFF_REFAULT_NS, &aging->settings);
     update_gauges(aging);
     aging->memory->hot = aging->ages.hot;
     aging->published = true;
@@ -294,25 +308,53 @@ static int trim(struct aging_method *method, uint64_t deadline_ns, struct vmm_er
     return 0;
 }
 
-static int reclaim(struct aging_method *method, uint64_t bytes, uint64_t *reclaimed_bytes,
-                   struct vmm_error *err)
+/* The oldest go first, and none that has been idle for less than `least_passes`. */
+static int take_coldest(struct page_aging *aging, uint64_t bytes, uint32_t least_passes,
+                        uint64_t *reclaimed_bytes, struct vmm_error *err)
 {
-    struct page_aging *aging = aging_of(method);
     size_t page_bytes = aging->memory->layout.page_bytes;
-    struct sweep sweep = {.idle_passes = bytes ? aging->ages.now + 1 : aging->ages.window,
+    struct sweep sweep = {.idle_passes = bytes
+                                             ? (uint32_t)max_u64(aging->ages.now + 1, least_passes)
+                                             : aging->ages.window,
                           .wanted_pages = bytes ? bytes / page_bytes : UINT64_MAX,
                           .word = aging->hand,
                           .deadline_ns = DEADLINE_NEVER};
+    struct raid raid = {monotonic_ns(), refault_cost_ns(aging), aging->ages.now};
     int ret = run_sweep(aging, &sweep, err);
 
-    /* The oldest go first. */
-    while (!ret && bytes && sweep.evicted_pages < sweep.wanted_pages && sweep.idle_passes) {
-        sweep.idle_passes = (uint32_t)(sweep.idle_passes * UINT64_C(2) / 3);
+    while (!ret && bytes && sweep.evicted_pages < sweep.wanted_pages &&
+           sweep.idle_passes > least_passes) {
+        sweep.idle_passes = (uint32_t)max_u64(sweep.idle_passes * UINT64_C(2) / 3, least_passes);
         ret = run_sweep(aging, &sweep, err);
     }
+    if (sweep.evicted_pages && sweep.idle_passes < aging->ages.window)
+        aging->raid = raid;
     aging->hand = sweep.word;
     *reclaimed_bytes = sweep.evicted_pages * page_bytes;
     return finish_eviction(aging, ret, err);
+}
+
+static int reclaim(struct aging_method *method, uint64_t bytes, uint64_t *reclaimed_bytes,
+                   struct vmm_error *err)
+{
+    return take_coldest(aging_of(method), bytes, 0, reclaimed_bytes, err);
+}
+
+/*
+ * Eviction is faster than faults, so a guest that loses its working set at every request never has
+ * all the pages for its next step. What it has used since a raid is safe until that is paid for.
+ */
+int page_aging_reclaim_sparingly(struct aging_method *method, uint64_t bytes,
+                                 uint64_t *reclaimed_bytes, struct vmm_error *err)
+{
+    struct page_aging *aging = aging_of(method);
+    const struct raid *raid = &aging->raid;
+    uint64_t cost_ns = refault_cost_ns(aging) - raid->refault_cost_ns;
+    uint32_t least_passes = 0;
+
+    if (raid->time_ns && cost_ns * RAID_SHARE > monotonic_ns() - raid->time_ns)
+        least_passes = (uint32_t)max_u64(aging->ages.window, aging->ages.now + 1 - raid->pass);
+    return take_coldest(aging, bytes, least_passes, reclaimed_bytes, err);
 }
 
 static void destroy(struct aging_method *method)

@@ -16,3 +16,7 @@ int page_aging_create(struct guest_memory *memory, const struct aging_settings *
 
 /* As vmm_get_heat(), from any thread. Before the first pass all resident memory counts as hot. */
 void page_aging_heat(struct guest_memory *memory, struct vmm_heat_cell *cells, size_t count);
+
+/* The method's `reclaim` for a running guest: however often it is called, the guest gets on. */
+int page_aging_reclaim_sparingly(struct aging_method *method, uint64_t bytes,
+                                 uint64_t *reclaimed_bytes, struct vmm_error *err);
