@@ -57,11 +57,16 @@ Harm = Callable[[Frame], bool | None]
 
 @dataclass
 class Trap:
-    """Springs once, on the frame of this name that has `skip` others before it."""
+    """Springs once, on the frame of this name that has `skip` others before it.
+
+    Frames shorter than `least_bytes` do not count.
+    """
 
     name: str
     harm: Harm
     skip: int = 0
+    least_bytes: int = 0
+    met: int = 0
     sprung: threading.Event = field(default_factory=threading.Event)
 
 
@@ -69,9 +74,11 @@ class Connection:
     def __init__(self, source: socket.socket, target: socket.socket) -> None:
         self.ends = (source, target)
         self.stalled = False
+        self.was_cut = False
         self.page_bytes = 0
 
     def cut(self) -> None:
+        self.was_cut = True
         for end in self.ends:
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
@@ -112,6 +119,9 @@ class Proxy:
         self.traps = list(traps)
         self.seen: Counter[str] = Counter()
         self.down = False
+        # Sees each frame before the traps do. No other frame passes meanwhile.
+        self.watch: Callable[[Frame], object] = lambda _: None
+        self._release: threading.Event | None = None
         self._target = target.removeprefix("unix:")
         self._connections: list[Connection] = []
         self._threads: list[threading.Thread] = []
@@ -128,11 +138,17 @@ class Proxy:
         self._acceptor.join()
         self._listener.close()
         self.cut()
+        if self._release:
+            self._release.set()
         for thread in self._threads:
             thread.join()
         for connection in self._connections:
             for end in connection.ends:
                 end.close()
+
+    def hold_postcopy_for(self, trap: Trap) -> None:
+        """Passes no page on after COMMIT until `trap` has sprung, so the end cannot come first."""
+        self._release = trap.sprung
 
     def cut(self, _: Frame | None = None) -> bool:
         """Closes every connection."""
@@ -170,18 +186,25 @@ class Proxy:
                 thread.start()
 
     def _trap_for(self, frame: Frame) -> Trap | None:
+        if self._release and frame.name == "PAGES" and self.seen["COMMIT"]:
+            self._release.wait()
         with self._lock:
+            if frame.connection.stalled or frame.connection.was_cut:
+                return None
+            self.watch(frame)
             self.seen[frame.name] += 1
-            for trap in self.traps:
-                if trap.name == frame.name and self.seen[frame.name] == trap.skip + 1:
-                    return trap
-        return None
+            length = len(frame.checked) + len(frame.pages)
+            traps = [trap for trap in self.traps
+                     if trap.name == frame.name and length >= trap.least_bytes]
+            for trap in traps:
+                trap.met += 1
+            return next((trap for trap in traps if trap.met == trap.skip + 1), None)
 
     def _relay(self, connection: Connection, stream: socket.socket, sink: socket.socket) -> None:
         with contextlib.suppress(OSError, EOFError):
             for number in itertools.takewhile(lambda _: not connection.stalled, itertools.count()):
                 frame = Frame(*_read_frame(stream, connection), connection, sink, number)
-                trap = None if connection.stalled else self._trap_for(frame)
+                trap = self._trap_for(frame)
                 passed = not trap or trap.harm(frame)
                 if trap:
                     trap.sprung.set()

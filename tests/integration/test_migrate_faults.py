@@ -1,27 +1,36 @@
 """Harm at every step of the protocol: never two running copies, and never a wrong page."""
 
-import json
+import os
 import random
 import re
 import signal
 from dataclasses import dataclass
+from http.client import HTTPException
 
 import pytest
 
-from harness import wait_until
+from harness import IN_LAB, TIMEOUT_S, wait_until
+from harness.aging import ask
+from harness.api import Api
 from harness.migration import (await_phase, busy_guest, make_key, outcome, phase_of,
                                start_migration, verify)
 from harness.proxy import Proxy, Trap
 
 EARLY = ["HELLO", "WELCOME", "OFFER", "ACCEPT", "PAGES", "STATE", "READY", "COMMIT", "RUNNING",
          "DONE", "BYE"]
-STEPS = {"postcopy": EARLY + ["FETCH", "PROGRESS", "WANT"],
-         "auto": EARLY + ["MARK", "STALE"],
+IN_POSTCOPY = ["FETCH", "PROGRESS", "WANT"]
+STEPS = {"postcopy": EARLY + IN_POSTCOPY,
+         "auto": EARLY + IN_POSTCOPY + ["MARK", "STALE"],
          "precopy": EARLY + ["MARK"]}
 HARMS = ["cut", "cut_one", "stall", "stall_one", "truncate", "garble", "kill_source", "kill_target",
          "cancel"]
 # Every mode sends at least so many of these.
-REPEATS = {"HELLO": 2, "WELCOME": 2, "PAGES": 8}
+REPEATS = {"HELLO": 2, "WELCOME": 2, "PAGES": 8, "TLS": 128}
+# A limit makes frames short, and a fault fetch only its own page.
+BANDWIDTH = {"postcopy": "24M", "auto": "48M", "precopy": "1G"}
+SHORT_TIMEOUT = "3s"
+# The lab has one slow CPU, which the guest must not keep to itself.
+PROGRESS, REST = ("200ms", "20ms") if IN_LAB else ("10ms", "100us")
 
 
 @dataclass
@@ -40,49 +49,75 @@ def seeded_case(seed):
     rng = random.Random(seed)
     mode, harm = rng.choice(list(STEPS)), rng.choice(HARMS)
     if rng.random() < 0.2:
-        return Case(mode, "TLS", harm, int(900 ** rng.random()), seed)
+        return Case(mode, "TLS", harm, int(REPEATS["TLS"] ** rng.random()), seed)
     step = rng.choice(STEPS[mode])
     return Case(mode, step, harm, rng.randrange(REPEATS.get(step, 1)), seed)
 
 
-def harm_for(case, proxy, source, target):
-    rng = random.Random(case.seed)
+class Blow:
+    """The harm of a case, with a method for each kind."""
 
-    def cut_one(frame):
+    def __init__(self, case, proxy, source, target):
+        self.case, self.proxy, self.source, self.target = case, proxy, source, target
+        self.rng = random.Random(case.seed)
+        self.after_commit = self.cancellation = None
+
+    def __call__(self, frame):
+        self.after_commit = bool(self.proxy.seen["COMMIT"])
+        return getattr(self, self.case.harm)(frame)
+
+    def cut(self, _):
+        self.proxy.cut()
+
+    def cut_one(self, frame):
         frame.connection.cut()
 
-    def stall_one(frame):
+    def stall(self, _):
+        self.proxy.stall()
+
+    def stall_one(self, frame):
         frame.connection.stalled = True
 
-    def truncate(frame):
+    def truncate(self, frame):
         whole = frame.checked + frame.pages
-        frame.sink.sendall(whole[:rng.randrange(1, len(whole))])
+        frame.sink.sendall(whole[:self.rng.randrange(1, len(whole))])
         frame.connection.cut()
 
-    def garble(frame):
+    def garble(self, frame):
         data = bytearray(frame.checked)
-        data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+        # TLS 1.3 ignores the version in a record's header.
+        places = [0, *range(3, len(data))] if frame.name == "TLS" else range(len(data))
+        data[self.rng.choice(places)] ^= 1 << self.rng.randrange(8)
         frame.checked = bytes(data)
         return True
 
-    def kill(victim):
+    def kill(self, victim):
         victim.kill()
         victim.wait()
-        proxy.cut()
+        self.proxy.cut()
 
-    def cancel(_):
-        source.vmm("migrate", source.api_sock, "--cancel", check=False)
+    def kill_source(self, _):
+        self.kill(self.source)
+
+    def kill_target(self, _):
+        self.kill(self.target)
+
+    def cancel(self, _):
+        self.cancellation = self.source.control("migrate", "--cancel", check=False)
         return True
 
-    return {"cut": proxy.cut, "cut_one": cut_one, "stall": proxy.stall, "stall_one": stall_one,
-            "truncate": truncate, "garble": garble, "cancel": cancel,
-            "kill_source": lambda _: kill(source), "kill_target": lambda _: kill(target)}[case.harm]
+
+def small_guest(vmm, *args, keys=""):
+    """It never touches every other page, so a postcopy needs each frame of the push to arrive."""
+    return busy_guest(vmm, *args, memory="16M", keys=f",size=2M,hot=1M,rest={REST}{keys}")
 
 
 def state_of(vm):
     """None once it has exited."""
-    done = vm.vmm("stats", vm.api_sock, "--json", check=False)
-    return None if done.returncode else json.loads(done.stdout)["state"]
+    try:
+        return Api(vm.api_sock).get("/stats")["state"]
+    except (OSError, HTTPException):
+        return None
 
 
 def touches(vm):
@@ -99,7 +134,7 @@ def check_stayed(source, target):
 def check_moved(source, target):
     verify(target)
     source.wait()
-    assert max(touches(source), default=0) <= min(touches(target), default=1 << 62)
+    assert max(touches(source)) <= min(wait_until(lambda: touches(target)))
 
 
 def check_orphan(source, target):
@@ -126,87 +161,152 @@ def check_orphan(source, target):
     assert "bad gpa" not in target.stdout
 
 
+def outrun_every_round(proxy, source, trap):
+    """The guest rewrites its hot set in each round, so an automatic migration must switch."""
+    ends = []
+
+    def watch(frame):
+        if frame.name == "MARK" and not proxy.seen["STALE"] and trap.met <= trap.skip:
+            ends.append(frame.sink)
+            if frame.sink is ends[0]:
+                for _ in range(2):  # the first pass began earlier
+                    ask(source, "p")
+
+    proxy.watch = watch
+
+
+def set_trap(case, proxy, harm):
+    """Arranges that the migration comes to the step, however the host schedules it."""
+    trap = Trap(case.step, harm, case.skip)
+    proxy.traps.append(trap)
+    if case.step == "WANT":
+        proxy.traps.append(Trap("RUNNING", proxy.cut))
+    if case.step in IN_POSTCOPY:
+        proxy.hold_postcopy_for(trap)
+    return trap
+
+
+def check_noticed(case, report, committed, cancel):
+    """The harm had the effect that it must have."""
+    if case.harm == "cancel":
+        assert (report["status"] == "cancelled") == (cancel.returncode == 0) == (not committed)
+        assert not committed or "commit point" in cancel.stderr
+    elif not committed:
+        assert report["status"] == "failed"
+    elif case.harm != "kill_target":
+        assert report["reconnects"] or case.step == "BYE"
+
+
 def run_case(vmm, case):
-    source = busy_guest(vmm, memory="16M", keys=",progress=10ms")
+    source = small_guest(vmm, keys=f",progress={PROGRESS}")
     options = ["--key", make_key(vmm)] if case.step == "TLS" else []
     target = vmm.receive(*options)
+    source.expect(r"^progress .*\n")
     # A damaged length can leave TLS waiting too.
     if case.harm.startswith("stall") or (case.step, case.harm) == ("TLS", "garble"):
-        options += ["--link-timeout", "1s"]
+        options += ["--link-timeout", SHORT_TIMEOUT]
     with Proxy(vmm.socket_path(), target.address) as proxy:
-        trap = Trap(case.step, harm_for(case, proxy, source, target), case.skip)
-        proxy.traps += [trap, Trap("RUNNING", proxy.cut)] if case.step == "WANT" else [trap]
-        # Slow enough for faults and progress reports, and for an automatic one to switch.
-        bandwidth = {"postcopy": "24M", "auto": "48M", "precopy": "1G"}[case.mode]
+        blow = Blow(case, proxy, source, target)
+        trap = set_trap(case, proxy, blow)
+        if case.mode == "auto":
+            outrun_every_round(proxy, source, trap)
         client = start_migration(source, proxy.address, "--mode", case.mode, "--bandwidth",
-                                 bandwidth, *options)
+                                 BANDWIDTH[case.mode], *options)
         client.wait()
-        sprung = trap.sprung.wait(1)
-        if sprung and case.harm == "kill_source":
+        assert trap.sprung.wait(TIMEOUT_S / 10), f"no harm was done, in {dict(proxy.seen)}"
+        if case.harm.startswith("kill"):
+            assert (source if case.harm == "kill_source" else target).wait() == -signal.SIGKILL
+        if case.mode == "auto" and proxy.seen["STATE"]:
+            assert proxy.seen["STALE"], "it did not switch to postcopy"
+        if case.harm == "kill_source":
             check_orphan(source, target)
-            return sprung
+            return
 
         report = outcome(client)
         committed = not source.running or state_of(source) != "running"
-        assert committed or not proxy.seen["COMMIT"]
+        assert case.step == "TLS" or committed == blow.after_commit == bool(proxy.seen["COMMIT"])
+        check_noticed(case, report, committed, blow.cancellation)
         if not committed:
-            assert report["status"] != "completed" and report["error"]
+            assert report["error"]
             check_stayed(source, target)
-        elif sprung and case.harm == "kill_target":
+        elif case.harm == "kill_target":
             assert source.wait() == (report["status"] != "completed")
             assert report["status"] == "completed" or "guest is lost" in source.stderr
         else:
             assert report["status"] == "completed" and source.wait() == 0
             check_moved(source, target)
-        # On a busy host the short timeout can strike first.
-        return sprung or "silent" in report.get("error", "")
+
+
+def cases(mode, **steps):
+    return [Case(mode, step, harm, 3 if step == "PAGES" else 0) for harm, step in steps.items()]
+
+
+# Each harm in each mode, and each step at least once.
+MAIN_CASES = [
+    *cases("postcopy", cut="WANT", cut_one="PROGRESS", stall="READY", stall_one="PAGES",
+           truncate="PAGES", garble="STATE", kill_source="FETCH", kill_target="FETCH",
+           cancel="READY"),
+    *cases("auto", cut="STALE", cut_one="FETCH", stall="RUNNING", stall_one="COMMIT",
+           truncate="ACCEPT", garble="STALE", kill_source="STATE", kill_target="STALE",
+           cancel="FETCH"),
+    *cases("precopy", cut="COMMIT", cut_one="BYE", stall="WELCOME", stall_one="DONE",
+           truncate="OFFER", garble="HELLO", kill_source="COMMIT", kill_target="MARK",
+           cancel="PAGES"),
+    Case("postcopy", "TLS", "garble", 100),
+]
+FURTHER_CASES = [
+    *(Case(mode, step, "cut") for mode, steps in STEPS.items() for step in steps),
+    *cases("postcopy", stall_one="COMMIT", garble="PAGES", kill_target="READY",
+           kill_source="STATE"),
+]
 
 
 @pytest.mark.parametrize("case", [
-    *(Case("postcopy", step, "cut") for step in STEPS["postcopy"]),
-    *(Case("precopy", step, "cut") for step in ("PAGES", "MARK", "COMMIT")),
-    Case("postcopy", "READY", "stall"), Case("postcopy", "COMMIT", "stall_one"),
-    Case("postcopy", "PAGES", "stall_one", 3), Case("postcopy", "PAGES", "truncate", 3),
-    Case("postcopy", "PAGES", "garble", 3), Case("postcopy", "STATE", "garble"),
-    Case("postcopy", "TLS", "garble", 400), Case("postcopy", "READY", "cancel"),
-    Case("postcopy", "READY", "kill_target"), Case("postcopy", "FETCH", "kill_target"),
-    Case("postcopy", "STATE", "kill_source"), Case("postcopy", "FETCH", "kill_source"),
-    Case("precopy", "COMMIT", "kill_source"),
-], ids=str)
+    *MAIN_CASES,
+    *(pytest.param(case, marks=pytest.mark.slow) for case in FURTHER_CASES
+      if case not in MAIN_CASES)], ids=str)
 def test_harm_at_one_step(vmm, case):
-    assert run_case(vmm, case)
+    run_case(vmm, case)
 
 
 @pytest.mark.soak
 @pytest.mark.parametrize("case", map(seeded_case, range(1000)), ids=str)
 def test_seeded_harm(vmm, case):
-    # Whether an automatic migration gets to STALE depends on the host's speed.
-    assert run_case(vmm, case) or case.step == "STALE"
+    run_case(vmm, case)
 
 
-@pytest.mark.parametrize("encrypted", [False, True])
+@pytest.mark.parametrize("encrypted", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_link_that_keeps_breaking_in_postcopy_is_mended_each_time(vmm, encrypted):
-    source = busy_guest(vmm, "--cpus", 2)
+    source = busy_guest(vmm, "--cpus", 2, keys=",hot=1M,rest=1ms")
     options = ["--key", make_key(vmm)] if encrypted else []
     target = vmm.receive(*options)
     with Proxy(vmm.socket_path(), target.address) as proxy:
         name, gap = ("TLS", 300) if encrypted else ("PAGES", 8)
-        proxy.traps += [Trap(name, proxy.cut, gap * number) for number in range(1, 6)]
+        # Only the push has such long frames, and it begins when the link is whole again.
+        proxy.traps += [Trap(name, proxy.cut, gap * number, 16000) for number in range(1, 6)]
         report = outcome(start_migration(source, proxy.address, "--mode", "postcopy",
                                          "--bandwidth", "32M", *options))
-    assert report["status"] == "completed" and report["reconnects"] >= 3
+    assert all(trap.sprung.is_set() for trap in proxy.traps)
+    assert report["status"] == "completed" and report["reconnects"] >= len(proxy.traps)
     assert report["bytes"] < 2 * 32 * 2**20, "it started again from the beginning"
     verify(target)
 
 
+def interrupted(vmm, step, harm, *options):
+    """A postcopy that has met `harm(source, proxy)` at this message, with memory still to send."""
+    source, target = small_guest(vmm), vmm.receive(*options)
+    proxy = Proxy(vmm.socket_path(), target.address)
+    trap = set_trap(Case("postcopy", step, ""), proxy, lambda _: harm(source, proxy))
+    client = start_migration(source, proxy.address, "--mode", "postcopy", "--bandwidth", "64M")
+    assert trap.sprung.wait(TIMEOUT_S), client.report()
+    return source, target, client, proxy
+
+
 def stranded(vmm, step):
     """A postcopy whose link has gone down for good at this message."""
-    source, target = busy_guest(vmm), vmm.receive()
-    proxy = Proxy(vmm.socket_path(), target.address)
-    proxy.traps.append(Trap(step, proxy.go_down))
-    client = start_migration(source, proxy.address, "--mode", "postcopy", "--bandwidth", "64M")
+    source, *others = interrupted(vmm, step, lambda _, proxy: proxy.go_down())
     await_phase(source, "reconnecting")
-    return source, target, client, proxy
+    return source, *others
 
 
 @pytest.mark.parametrize("step, phase, state", [("COMMIT", "in_doubt", "incoming"),
@@ -217,7 +317,7 @@ def test_both_sides_wait_and_say_so_until_recover_names_a_new_address(vmm, step,
         await_phase(target, phase)
         source.expect_stderr("will not run here again")
         target.expect_stderr("link .*broke")
-        assert (source.stats()["state"], target.stats()["state"]) == ("handed_over", state)
+        assert (state_of(source), state_of(target)) == ("handed_over", state)
         assert "handed over" in source.control("resume", check=False).stderr
         assert "commit point" in source.control("migrate", "--cancel", check=False).stderr
         assert "TCP" in source.control("migrate", "--recover", "tcp:127.0.0.1:1",
@@ -236,7 +336,7 @@ def test_recovering_at_another_target_harms_neither(vmm):
         bystander = vmm.receive()
         vmm.spawn("migrate", source.api_sock, "--recover", bystander.address)
         source.expect_stderr("knows nothing of this migration")
-        assert bystander.stats()["state"] == "incoming"
+        assert state_of(bystander) == "incoming"
         source.control("migrate", "--recover", target.address)
     assert outcome(client)["status"] == "completed"
     verify(target)
@@ -252,21 +352,25 @@ def test_a_target_whose_guest_waits_for_a_page_still_ends_on_sigterm(vmm):
 
 
 def test_a_source_that_was_suspended_for_longer_than_the_timeout_carries_on(vmm):
-    source, target = busy_guest(vmm), vmm.receive("--link-timeout", "2s")
-    client = start_migration(source, target.address, "--mode", "postcopy", "--bandwidth", "32M")
-    await_phase(source, "postcopy")
-    source.kill(signal.SIGSTOP)
-    target.expect_stderr("silent for 2000 ms")
-    source.kill(signal.SIGCONT)
-    assert outcome(client)["reconnects"] >= 1
+    def suspend(source, _):
+        source.kill(signal.SIGSTOP)
+        os.waitid(os.P_PID, source.pid, os.WSTOPPED)
+        return True
+
+    source, target, client, proxy = interrupted(vmm, "RUNNING", suspend, "--link-timeout",
+                                                SHORT_TIMEOUT)
+    with proxy:
+        target.expect_stderr("silent for 3000 ms")
+        source.kill(signal.SIGCONT)
+        assert outcome(client)["reconnects"] >= 1
     verify(target)
 
 
-@pytest.mark.parametrize("harm", ["cut", "go_down"])
+@pytest.mark.parametrize("harm", [pytest.param("cut", marks=pytest.mark.slow), "go_down"])
 def test_the_source_gets_its_disk_back_from_a_target_in_doubt(vmm, harm):
     disk = vmm.folder / "disk"
     disk.write_bytes(bytes(1 << 20))
-    source, target = busy_guest(vmm, "--disk", disk), vmm.receive("--disk", disk)
+    source, target = small_guest(vmm, "--disk", disk), vmm.receive("--disk", disk)
     with Proxy(vmm.socket_path(), target.address) as proxy:
         proxy.traps.append(Trap("READY", getattr(proxy, harm)))
         client = start_migration(source, proxy.address, "--mode", "postcopy")
@@ -275,6 +379,7 @@ def test_the_source_gets_its_disk_back_from_a_target_in_doubt(vmm, harm):
             verify(source)
             proxy.down = False
         assert "guest stays here" in outcome(client)["error"]
+        assert proxy.traps[0].sprung.is_set()
         assert target.wait() == 1
     verify(source)
     assert vmm("run", "--builtin", "hello", "--disk", disk, check=False).returncode == 1
