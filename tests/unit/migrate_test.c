@@ -123,27 +123,39 @@ static void recovering_again_and_again_loses_no_page(UNUSED void **state)
            vmm_job_wait(move.sending, 20, NULL) == -EINPROGRESS)
         vmm_job_recover(move.sending, move.address, NULL);
     vmm_job_wait(move.sending, GUEST_TIMEOUT_MS, NULL);
-    assert_true(status_of(move.sending).reconnects > 0);
+    assert_true(status_of(move.sending).reconnects > 1);
     finish(&guest, &move);
     verify(&guest);
     guest_destroy(&guest);
 }
 
+/* Each side's cancel comes later after it has won and sooner after it has lost, until both have. */
 static void a_cancel_on_either_side_races_the_commit_and_one_guest_runs(UNUSED void **state)
 {
     struct vmm_error error;
     struct guest guest;
     struct move move;
-    unsigned seed = 1;
+    struct {
+        useconds_t delay_us;
+        bool won, lost;
+    } sides[2] = {0};
 
     boot(&guest);
-    for (int i = 0; i < 16; i++) {
+    for (int i = 0; i < 16 || !(sides[0].won && sides[0].lost && sides[1].won && sides[1].lost);
+         i++) {
+        __auto_type side = &sides[i % 2];
+
+        assert_true(i < 200);
         begin(&guest, &move, (struct vmm_migrate){.mode = i % 3});
-        usleep((useconds_t)rand_r(&seed) % (1000u << i / 2));
+        usleep(side->delay_us);
         if (vmm_job_cancel(i % 2 ? move.sending : move.receiving, NULL)) {
+            side->lost = true;
+            side->delay_us /= 2;
             finish(&guest, &move);
             continue;
         }
+        side->won = true;
+        side->delay_us = side->lost ? side->delay_us * 3 / 2 + 100 : side->delay_us * 4 + 1000;
         assert_true(await_end(&move, &error) < 0);
         assert_int_equal(vmm_get_state(guest.vm), VMM_STATE_RUNNING);
         assert_int_not_equal(vmm_get_state(move.target.vm), VMM_STATE_RUNNING);

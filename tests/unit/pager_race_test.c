@@ -9,12 +9,15 @@
 
 #include "tests/unit/paging.h"
 #include "tests/unit/unit.h"
+#include "uffd/internal.h"
 #include "vmm/base/bitmap.h"
 #include "vmm/base/util.h"
 
 #define STEPS       400
 #define OWNED_PAGES 8 /* in a row */
 #define HANG_S      120
+
+#define LEAST_REFAULTS 5 /* in a round with aging */
 
 struct contents {
     uint64_t head, rest;
@@ -23,7 +26,8 @@ struct contents {
 struct race {
     struct rig *rig;
     struct contents *model, *instant;
-    _Atomic unsigned running_vcpus, wrong;
+    _Atomic unsigned busy_vcpus, running_others, wrong;
+    _Atomic uint64_t steps; /* of all vCPUs */
 };
 
 struct actor {
@@ -42,6 +46,16 @@ static void expect(struct race *race, bool holds, const char *what, uint64_t pag
 {
     if (!holds && race->wrong++ < 5)
         print_error("%s, page %" PRIu64 "\n", what, page);
+}
+
+/* The vCPUs outlast the other actors, and take a step between any two of theirs. */
+static void let_vcpus_run(struct race *race, useconds_t least_us)
+{
+    uint64_t before = race->steps;
+
+    do
+        usleep(least_us);
+    while (race->steps == before);
 }
 
 static bool matches(const struct race *race, const uint8_t *data, uint64_t page)
@@ -98,7 +112,11 @@ static void run_vcpu(void *opaque)
     uint8_t *buffer = malloc(OWNED_PAGES * rig->layout.page_bytes);
     uint64_t page = 0;
 
-    for (int step = 0; step < 2 * STEPS; step++) {
+    for (int step = 0; step <= 2 * STEPS || race->running_others; step++, race->steps++) {
+        if (step == 2 * STEPS)
+            race->busy_vcpus--;
+        if (step >= 2 * STEPS)
+            usleep(200);
         page = (below(actor, 3) ? below(actor, rig->layout.pages) : page + 1) % rig->layout.pages;
         if (page / OWNED_PAGES % RIG_VCPUS == actor->index) {
             use_own_page(actor, page, buffer);
@@ -109,7 +127,6 @@ static void run_vcpu(void *opaque)
         }
     }
     free(buffer);
-    race->running_vcpus--;
 }
 
 /* A random range within one huge page, and often all of it. */
@@ -137,19 +154,30 @@ static void run_pusher(void *opaque)
         uint64_t first, count = pick_range(actor, &first);
 
         expect(race, !rig_install(race->rig, &stage, first, count), "cannot install", first);
-        usleep(200);
+        let_vcpus_run(race, 200);
     }
     pager_stage_destroy(race->rig->pager, &stage);
+    race->running_others--;
 }
 
+static uint64_t count_refaults(const struct rig *rig)
+{
+    struct pager_stats stats;
+
+    pager_get_stats(rig->pager, &stats, NULL);
+    return stats.refaults;
+}
+
+/* Goes on at least until the vCPUs have come upon pages that it evicted. */
 static void run_ager(void *opaque)
 {
     struct actor *actor = opaque;
     struct race *race = actor->race;
     struct rig *rig = race->rig;
     bool watching = !pager_watch_start(rig->pager, NULL);
+    uint64_t wanted_refaults = count_refaults(rig) + LEAST_REFAULTS;
 
-    for (int i = 0; i < STEPS && race->running_vcpus; i++) {
+    for (int i = 0; (i < STEPS && race->busy_vcpus) || count_refaults(rig) < wanted_refaults; i++) {
         uint64_t evicted, first, count = pick_range(actor, &first);
 
         rig->store_full = !below(actor, 10);
@@ -158,8 +186,9 @@ static void run_ager(void *opaque)
                       : pager_evict(rig->pager, &rig->store, first, count, &evicted, NULL);
         expect(race, !ret || ret == -EBUSY || (ret == -ENOSPC && rig->store_full), "cannot age",
                first);
-        usleep(100);
+        let_vcpus_run(race, 100);
     }
+    race->running_others--;
 }
 
 static void run_saver(void *opaque)
@@ -169,11 +198,12 @@ static void run_saver(void *opaque)
 
     for (uint64_t first = 0, count; first < rig->layout.pages; first += count) {
         count = min_u64(1 + below(actor, 200), rig->layout.pages - first);
-        usleep(300);
+        let_vcpus_run(actor->race, 300);
         expect(actor->race, !pager_capture_flush(rig->pager, first, count, NULL), "cannot flush",
                first);
     }
     expect(actor->race, !pager_capture_end(rig->pager, NULL), "cannot end the capture", 0);
+    actor->race->running_others--;
 }
 
 static void run_round(struct race *race, unsigned seed, bool aging, bool saving)
@@ -183,7 +213,8 @@ static void run_round(struct race *race, unsigned seed, bool aging, bool saving)
     struct actor actors[RIG_VCPUS + ARRAY_SIZE(others)];
     struct vmm_error error;
 
-    race->running_vcpus = RIG_VCPUS;
+    race->busy_vcpus = RIG_VCPUS;
+    race->running_others = 1 + aging + saving;
     for (unsigned i = 0; i < ARRAY_SIZE(actors); i++) {
         void (*run)(void *) = i < RIG_VCPUS ? run_vcpu : others[i - RIG_VCPUS];
 
@@ -278,6 +309,113 @@ static void run_seeds(enum pager_backing backing, bool prefilled)
     }
 }
 
+/* ---- The narrowest races, made to happen: one thread is stopped inside its claim on a page. ----
+ */
+
+#define CONTESTED_PAGE 5
+
+static struct {
+    struct rig *rig;
+    void (*rival)(void *);
+    uint32_t sign; /* the flag that shows the rival to be waiting for the claim */
+    struct thread thread;
+    int (*save)(struct page_sink *, uint64_t, uint64_t, const uint8_t *, struct vmm_error *);
+    int (*fetch)(struct page_source *, struct page_fetch *, struct vmm_error *);
+    atomic_bool met;
+    uint64_t evicted_pages;
+} duel;
+
+static void await_rival(void)
+{
+    if (atomic_exchange(&duel.met, true) ||
+        thread_start(&duel.thread, NULL, THREAD_CONTROL, "rival", duel.rival, NULL, NULL))
+        return;
+    while (!(table_load(&duel.rig->pager->table, CONTESTED_PAGE) & duel.sign))
+        usleep(100);
+}
+
+static int save_late(struct page_sink *sink, uint64_t first, uint64_t count, const uint8_t *data,
+                     struct vmm_error *err)
+{
+    await_rival();
+    return duel.save(sink, first, count, data, err);
+}
+
+static int fetch_late(struct page_source *source, struct page_fetch *fetch, struct vmm_error *err)
+{
+    await_rival();
+    return duel.fetch(source, fetch, err);
+}
+
+static void write_contested(void *opaque UNUSED)
+{
+    rig_poke(duel.rig, CONTESTED_PAGE, rig_peek(duel.rig, CONTESTED_PAGE, 0) + 1);
+}
+
+static void evict_contested(void *opaque UNUSED)
+{
+    pager_evict(duel.rig->pager, &duel.rig->store, CONTESTED_PAGE, 1, &duel.evicted_pages, NULL);
+}
+
+static void begin_duel(void (*rival)(void *), uint32_t sign)
+{
+    duel.rival = rival;
+    duel.sign = sign;
+    duel.met = false;
+}
+
+static void end_duel(void)
+{
+    assert_true(duel.met);
+    thread_join(&duel.thread);
+}
+
+static void run_duels(enum pager_backing backing)
+{
+    struct rig *rig = duel.rig = rig_create((struct pager_config){.backing = backing});
+    size_t offset = CONTESTED_PAGE * rig->layout.page_bytes;
+    struct vmm_error error;
+
+    alarm(HANG_S);
+    rig_poke(rig, CONTESTED_PAGE, 1);
+    duel.save = rig->sink.save;
+    rig->sink.save = save_late;
+    begin_duel(write_contested, UNIT_FAULTED);
+    assert_ok(pager_capture_begin(rig->pager, NULL, &rig->sink, &error));
+    assert_ok(pager_capture_flush(rig->pager, 0, rig->layout.pages, &error));
+    assert_ok(pager_capture_end(rig->pager, &error));
+    end_duel();
+    assert_true(rig_page_is(rig, rig->captured + offset, 1, 0));
+
+    duel.save = rig->store.sink.save;
+    duel.fetch = rig->store.source.fetch;
+    rig->store.sink.save = save_late;
+    rig->store.source.fetch = fetch_late;
+    begin_duel(write_contested, UNIT_FAULTED);
+    evict_contested(NULL);
+    end_duel();
+    assert_int_equal(duel.evicted_pages, 1);
+    assert_true(rig_page_is(rig, rig->layout.base + offset, 3, 0));
+
+    /* An eviction that finds the page on its way back does not pass it over. */
+    evict_contested(NULL);
+    assert_int_equal(duel.evicted_pages, 1);
+    begin_duel(evict_contested, UNIT_SLEEPERS);
+    assert_int_equal(rig_peek(rig, CONTESTED_PAGE, 0), 3);
+    end_duel();
+    assert_int_equal(duel.evicted_pages, 1);
+    assert_true(rig_page_is(rig, rig->layout.base + offset, 3, 0));
+    rig_destroy(rig);
+    alarm(0);
+}
+
+static void a_write_meets_a_capture_and_an_eviction_and_that_meets_a_fault(void **state UNUSED)
+{
+    run_duels(PAGER_ANON_THP);
+    run_duels(PAGER_ANON);
+    run_duels(PAGER_MEMFD);
+}
+
 static void huge_anonymous_memory(void **state UNUSED)
 {
     run_seeds(PAGER_ANON_THP, false);
@@ -301,6 +439,7 @@ static void shared_memory_with_minor_faults(void **state UNUSED)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_write_meets_a_capture_and_an_eviction_and_that_meets_a_fault),
         cmocka_unit_test(huge_anonymous_memory),
         cmocka_unit_test(small_anonymous_memory),
         cmocka_unit_test(shared_memory),

@@ -1,9 +1,11 @@
 /* Snapshots through the public calls, with the threads of a save, a restore and a guest racing. */
 #include <fcntl.h>
 #include <ftw.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "tests/unit/guest.h"
@@ -12,6 +14,30 @@
 #define BUSY "memory,size=8M,pattern=random,touch=line,rest=1ms"
 
 static char folder[] = "/tmp/vmm-snapshot-XXXXXX";
+
+/* Stops a save at one of its writes, until it is opened or the VM exits. */
+static struct {
+    atomic_int writes_to_go;
+    struct vmm *vm;
+    sem_t reached, opened;
+} gate;
+
+/* Replaces the C library's. */
+ssize_t pwrite(int fd, const void *buffer, size_t length, off_t offset)
+{
+    if (gate.writes_to_go > 0 && --gate.writes_to_go == 0) {
+        struct timespec soon;
+
+        sem_post(&gate.reached);
+        do {
+            uint64_t soon_ns = deadline_after_ms(1);
+
+            soon = (struct timespec){(time_t)(soon_ns / NS_PER_SEC), (long)(soon_ns % NS_PER_SEC)};
+        } while (sem_clockwait(&gate.opened, CLOCK_MONOTONIC, &soon) &&
+                 vmm_get_state(gate.vm) != VMM_STATE_EXITED);
+    }
+    return syscall(SYS_pwrite64, fd, buffer, length, offset);
+}
 
 static void need_paging(void)
 {
@@ -35,6 +61,20 @@ static struct vmm_job *start(struct guest *guest, struct vmm_snapshot options)
 
     options.size = sizeof(options);
     assert_ok(vmm_snapshot(guest->vm, &options, &job, &error));
+    return job;
+}
+
+/* Returns with the save at the gate, so after its instant and before its end. */
+static struct vmm_job *start_until_write(struct guest *guest, struct vmm_snapshot options,
+                                         int write)
+{
+    struct vmm_job *job;
+
+    gate.vm = guest->vm;
+    gate.writes_to_go = write;
+    job = start(guest, options);
+    while (sem_trywait(&gate.reached))
+        assert_int_equal(vmm_job_wait(job, 1, NULL), -EINPROGRESS);
     return job;
 }
 
@@ -83,6 +123,20 @@ static void check(struct vmm_restore options)
     verify_and_destroy(&guest);
 }
 
+/* The save must be a live one, of a guest whose memory is still being loaded. */
+static void save_amid_restore(struct guest *guest, struct vmm_snapshot options)
+{
+    struct vmm_job_status status = {.size = sizeof(status)};
+    struct vmm_job *job = start_until_write(guest, options, 1);
+    struct vmm_error error;
+
+    assert_ok(vmm_job_get_status(job, &status, &error));
+    assert_true(status.live);
+    assert_true(pager_absent_pages(guest->vm->machine->memory->pager) > 0);
+    sem_post(&gate.opened);
+    assert_ok(finish(job, &error));
+}
+
 static void a_save_races_faults_and_prefetch(UNUSED void **state)
 {
     struct guest guest;
@@ -94,11 +148,11 @@ static void a_save_races_faults_and_prefetch(UNUSED void **state)
     assert_int_equal(access("base.prefetch", F_OK), 0);
 
     restore(&guest, (struct vmm_restore){.path = "base"});
-    save(&guest, (struct vmm_snapshot){.path = "one", .base = "base"});
+    save_amid_restore(&guest, (struct vmm_snapshot){.path = "one", .base = "base"});
     save(&guest, (struct vmm_snapshot){.path = "two", .base = "one"});
     verify_and_destroy(&guest);
     restore(&guest, (struct vmm_restore){.path = "base"});
-    save(&guest, (struct vmm_snapshot){.path = "full"});
+    save_amid_restore(&guest, (struct vmm_snapshot){.path = "full"});
     guest_destroy(&guest);
     check((struct vmm_restore){.path = "full"});
     for (enum vmm_load load = VMM_LOAD_LAZY; load <= VMM_LOAD_EAGER; load++)
@@ -115,22 +169,27 @@ static void a_cancelled_diff_loses_no_change(UNUSED void **state)
     save(&guest, (struct vmm_snapshot){.path = "root"});
     save(&guest, (struct vmm_snapshot){.path = latest, .base = "root"});
     for (unsigned i = 0; i < 12; i++) {
+        struct vmm_snapshot options = {.path = next, .base = latest, .pause = i & 1};
+        /* Some are cancelled for certain after they have taken the log, and the rest wherever. */
+        bool gated = i % 7 < 2;
         struct vmm_job *job;
         int ret;
 
         snprintf(next, sizeof(next), "link%u", i);
-        job = start(&guest, (struct vmm_snapshot){.path = next, .base = latest, .pause = i & 1});
-        usleep(8u << i);
+        job = gated ? start_until_write(&guest, options, 1) : start(&guest, options);
+        usleep(gated ? 0 : 8u << i);
         vmm_job_cancel(job, NULL);
+        if (gated)
+            sem_post(&gate.opened);
         ret = finish(job, &error);
-        assert_true(ret == 0 || ret == -ECANCELED);
+        assert_true(ret == -ECANCELED || (!ret && !gated));
         assert_int_equal(access(next, F_OK) == 0, ret == 0);
         assert_int_equal(vmm_get_state(guest.vm), VMM_STATE_RUNNING);
         if (!ret)
             memcpy(latest, next, sizeof(latest));
         /* From here on only the log of the cancelled jobs knows what the guest wrote. */
         if (i == 6) {
-            guest_send(&guest, "h");
+            guest_send(&guest, "pph");
             guest_expect(&guest, "held");
         }
     }
@@ -147,14 +206,18 @@ static void a_vm_can_be_destroyed_at_any_point_of_a_save(UNUSED void **state)
     boot(&guest);
     save(&guest, (struct vmm_snapshot){.path = "only"});
     guest_destroy(&guest);
-    for (unsigned i = 0; i < 8; i++) {
+    for (unsigned i = 0; i < 10; i++) {
+        struct vmm_snapshot options = {.path = "only", .pause = i & 1};
+        bool gated = i >= 8;
         struct vmm_job *job;
 
         restore(&guest, (struct vmm_restore){.path = "only"});
-        job = start(&guest, (struct vmm_snapshot){.path = "only", .pause = i & 1});
-        usleep(500u << i);
+        job = gated ? start_until_write(&guest, options, 1) : start(&guest, options);
+        usleep(gated ? 0 : 500u << i);
         guest_destroy(&guest);
-        finish(job, &error);
+        /* Where many threads write, the others may finish, and then the snapshot is kept. */
+        if (finish(job, &error))
+            assert_non_null(strstr(error.message, "exited"));
         assert_ok(vmm_verify("only", NULL, &error));
     }
     check((struct vmm_restore){.path = "only"});
@@ -213,6 +276,8 @@ static void an_embedder_serves_pages_and_is_checked(UNUSED void **state)
 
 static int enter_folder(UNUSED void **state)
 {
+    if (sem_init(&gate.reached, 0, 0) || sem_init(&gate.opened, 0, 0))
+        return -1;
     return mkdtemp(folder) ? chdir(folder) : -1;
 }
 
