@@ -18,6 +18,8 @@ MIB = 1 << 20
 # Where the guest's RAM begins, for the workload's `base`.
 RAM_MIB = {"amd64": 0, "arm64": 2048}[ARCH]
 CGROUPS = Path("/sys/fs/cgroup")
+# Enough for a page that was seen once to leave the working set again.
+STEADY_PASSES = 4
 
 _ANSWERS = {"v": "verify", "p": "pass", "s": "stats", "c": "count", "h": "held"}
 
@@ -49,18 +51,31 @@ def stats(vm: Vm) -> Any:
 
 
 def settle(vm: Vm, key: str, low: float, high: float = float("inf")) -> Any:
-    """Waits until one of the VM's statistics is within bounds, and returns them all."""
-    seen: list[Any] = [None]
+    """Waits until one of the VM's statistics stays within bounds, and returns them all.
 
-    def within() -> bool:
-        seen[0] = stats(vm)
-        return seen[0][key] is not None and bool(low <= seen[0][key] <= high)
+    Every sample counts, until STEADY_PASSES different passes of aging have been seen in a row.
+    """
+    samples: list[Any] = []
+    passes: set[int] = set()
+
+    def steady() -> bool:
+        samples.append(now := stats(vm))
+        if now[key] is not None and low <= now[key] <= high:
+            passes.add(now["aging_passes"])
+        else:
+            passes.clear()
+        return len(passes) >= STEADY_PASSES
 
     try:
-        wait_until(within, what=f"{low} <= {key} <= {high}")
+        wait_until(steady, what=f"{low} <= {key} <= {high} over {STEADY_PASSES} passes")
     except AssertionError as error:
-        raise AssertionError(f"{error}; it is {seen[0] and seen[0][key]}") from None
-    return seen[0]
+        raise AssertionError(f"{error}; it was {[now[key] for now in samples[-20:]]}") from None
+    return samples[-1]
+
+
+def await_passes(vm: Vm, count: int) -> None:
+    goal = stats(vm)["aging_passes"] + count
+    wait_until(lambda: stats(vm)["aging_passes"] >= goal, what=f"{count} passes of aging")
 
 
 def cgroup_of(pid: int) -> Path:

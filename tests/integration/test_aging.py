@@ -1,5 +1,6 @@
 """Aging page by page, the cold store, and what they show to people."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -7,12 +8,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-from harness import migrate, wait_until
-from harness.aging import MIB, RAM_MIB, ask, run_workload, settle, stats
+from harness import aging, migrate, wait_until
+from harness.aging import MIB, RAM_MIB, ask, await_passes, settle, stats
 from harness.api import Api
 
 # The guest's own code, stacks and page tables.
-OVERHEAD = 2 * MIB
+OVERHEAD = MIB // 2
+
+run_workload = functools.partial(aging.run_workload, size=12, hot=4)
 
 
 def settle_on_hot_set(vm, hot=4 * MIB):
@@ -26,11 +29,20 @@ def store_files(vm, folder):
 
 def evicted_guest(vmm, folder, *args):
     """A held guest whose data is all in the cold store."""
-    vm = run_workload(vmm, "--aging", "1h", "--cold-store", folder, *args)
+    vm = run_workload(vmm, "--aging", "1h", "--cold-store", folder, *args, size=6, hot=1)
     ask(vm, "p")
     ask(vm, "h")
-    assert vm.json("reclaim", "1G")["reclaimed_bytes"] >= 32 * MIB
+    assert vm.json("reclaim", "1G")["reclaimed_bytes"] >= 6 * MIB
     return vm
+
+
+@pytest.mark.outside
+def test_settling_takes_more_than_lucky_samples(monkeypatch):
+    passes_and_sizes = [(1, 5), (1, 5), (1, 5), (1, 5), (2, 5), (3, 9), (4, 5), (5, None), (6, 5),
+                        (7, 5), (8, 5), (9, 5), (10, 5)]
+    samples = ({"aging_passes": number, "size": size} for number, size in passes_and_sizes)
+    monkeypatch.setattr(aging, "stats", lambda _: next(samples))
+    assert settle(None, "size", 4, 6)["aging_passes"] == 9
 
 
 def test_nothing_is_aged_unless_asked(vmm):
@@ -42,11 +54,11 @@ def test_nothing_is_aged_unless_asked(vmm):
 
 
 def check_idle_memory_leaves(vmm, folder, *args):
-    vm = run_workload(vmm, "--reclaim-after", "400ms", "--cold-store", folder, *args, size=16)
-    settle(vm, "evicted_bytes", 11.5 * MIB)
+    vm = run_workload(vmm, "--reclaim-after", "400ms", "--cold-store", folder, *args)
+    settle(vm, "evicted_bytes", 7.5 * MIB)
     settle(vm, "resident_bytes", 0, 4 * MIB + OVERHEAD)
     settle_on_hot_set(vm)
-    assert ask(vm, "v")["pages"] == 16 * MIB // os.sysconf("SC_PAGESIZE")
+    assert ask(vm, "v")["pages"] == 12 * MIB // os.sysconf("SC_PAGESIZE")
     assert stats(vm)["refaults"] > 0
     vm.send("q")
     assert vm.wait() == 0 and not vm.stderr
@@ -68,7 +80,7 @@ def test_aging_alone_evicts_nothing_and_follows_the_guest(vmm):
     settle_on_hot_set(vm)
     ask(vm, "h")
     now = settle(vm, "working_set_bytes", 0, MIB // 4)
-    assert now["evicted_bytes"] == 0 and now["resident_bytes"] >= 32 * MIB
+    assert now["evicted_bytes"] == 0 and now["resident_bytes"] >= 12 * MIB
     vm.send("g")
     settle_on_hot_set(vm)
 
@@ -78,30 +90,52 @@ def test_a_paused_guest_keeps_its_heat(vmm):
     settle_on_hot_set(vm)
     vm.control("pause")
     passes = stats(vm)["aging_passes"]
-    clock = run_workload(vmm, "--aging", "100ms", size=4, hot=1)
-    settle(clock, "aging_passes", 5)
+    await_passes(run_workload(vmm, "--aging", "100ms", size=2, hot=1, keys=",wait=1"), 5)
     assert stats(vm)["aging_passes"] <= passes + 1
     vm.control("resume")
-    settle(vm, "aging_passes", passes + 3)
+    await_passes(vm, 3)
 
 
 def test_reclaim_takes_the_coldest_first(vmm, tmp_path):
     vm = run_workload(vmm, "--aging", "200ms", "--cold-store", tmp_path)
     settle_on_hot_set(vm)
-    assert vm.json("reclaim", "8M")["reclaimed_bytes"] == 8 * MIB
+    assert vm.json("reclaim", "3M")["reclaimed_bytes"] == 3 * MIB
     ask(vm, "p")
     ask(vm, "p")
     now = stats(vm)
-    assert now["evicted_bytes"] >= 7.5 * MIB and now["refaults"] < 20
-    assert vm.json("reclaim")["reclaimed_bytes"] >= 19 * MIB
+    assert now["evicted_bytes"] >= 2.8 * MIB and now["refaults"] < 20
+    assert vm.json("reclaim")["reclaimed_bytes"] >= 4.75 * MIB
     ask(vm, "v")
 
 
 def test_writes_that_race_eviction_survive(vmm, tmp_path):
     vm = run_workload(vmm, "--cpus", 2, "--aging", "5ms", "--cold-store", tmp_path, size=2, hot=1)
-    while stats(vm)["refaults"] < 2000:
+
+    def raced():
         Api(vm.api_sock).put("/reclaim", bytes=1 << 30)
+        return stats(vm)["refaults"] >= 2000
+
+    wait_until(raced)
     ask(vm, "v")
+
+
+def test_a_guest_gets_on_however_often_its_memory_is_reclaimed(vmm, tmp_path):
+    vm = run_workload(vmm, "--aging", "1h", "--cold-store", tmp_path, size=4, hot=4)
+    api = Api(vm.api_sock)
+
+    def reclaim():
+        return api.put("/reclaim", bytes=1 << 30)["reclaimed_bytes"]
+
+    def spared():
+        ask(vm, "p")
+        return not reclaim()
+
+    assert reclaim() >= 4 * MIB
+    wait_until(spared, what="a request that leaves the working set alone")
+    wait_until(reclaim, what="the respite to end")
+    ask(vm, "v")
+    vm.control("pause")
+    assert reclaim() >= 4 * MIB
 
 
 def test_eviction_backs_off_when_pages_come_back(vmm, tmp_path):
@@ -114,10 +148,10 @@ def test_eviction_backs_off_when_pages_come_back(vmm, tmp_path):
 
 def test_a_full_store_stops_eviction_and_loses_nothing(vmm, tmp_path):
     vm = run_workload(vmm, "--reclaim-after", "200ms", "--cold-store", tmp_path,
-                      "--cold-store-limit", "4M")
+                      "--cold-store-limit", "2M")
     vm.expect_stderr("eviction has stopped: the cold store is full")
     now = settle_on_hot_set(vm)
-    assert now["cold_store_bytes"] <= 4 * MIB and now["resident_bytes"] >= 26 * MIB
+    assert now["cold_store_bytes"] <= 2 * MIB and now["resident_bytes"] >= 9.5 * MIB
     done = vm.control("reclaim", "16M", check=False)
     assert done.returncode == 1 and "the cold store is full" in done.stderr
     ask(vm, "v")
@@ -129,7 +163,7 @@ def test_the_store_is_private_and_gives_its_space_back(vmm, tmp_path):
     vm = evicted_guest(vmm, folder)
     (file,) = store_files(vm, folder)
     assert not list(folder.iterdir()) and file.stat().st_mode & 0o777 == 0o600
-    assert file.stat().st_blocks * 512 >= 32 * MIB
+    assert file.stat().st_blocks * 512 >= 6 * MIB
     ask(vm, "v")
     vm.control("reclaim", "4K")
     assert file.stat().st_blocks * 512 <= OVERHEAD
@@ -139,7 +173,7 @@ def test_the_store_is_private_and_gives_its_space_back(vmm, tmp_path):
 def test_a_damaged_store_ends_the_guest_rather_than_deceive_it(vmm, tmp_path):
     vm = evicted_guest(vmm, tmp_path)
     with store_files(vm, tmp_path)[0].open("r+b") as file:
-        file.seek(16 * MIB)
+        file.seek(3 * MIB)
         file.write(b"damage" * 1000)
     vm.send("v")
     assert vm.wait() == 1 and "damaged in the cold store" in vm.stderr
@@ -180,7 +214,7 @@ def test_evicted_pages_migrate(vmm, tmp_path, mode):
     source = evicted_guest(vmm, tmp_path)
     target, _ = migrate(source, mode=mode,
                         receive=["--reclaim-after", "200ms", "--cold-store", tmp_path])
-    settle(target, "evicted_bytes", 31 * MIB)
+    settle(target, "evicted_bytes", 5.8 * MIB)
     ask(target, "v")
 
 
@@ -201,14 +235,14 @@ def test_a_snapshot_carries_the_hot_set(vmm, tmp_path):
 
 @pytest.mark.parametrize("faults", ["per-vcpu", "exit"])
 def test_a_lazily_restored_guest_is_aged_and_evicted(vmm, tmp_path, faults):
-    source = run_workload(vmm)
+    source = run_workload(vmm, size=6, hot=2)
     ask(source, "h")
     source.control("snapshot", tmp_path / "snapshot")
     vm = vmm.restore(tmp_path / "snapshot", "--faults", faults, "--reclaim-after", "200ms",
                      "--cold-store", tmp_path)
     ask(vm, "p")
     ask(vm, "p")
-    settle(vm, "evicted_bytes", 4 * MIB)
+    settle(vm, "evicted_bytes", 2 * MIB)
     ask(vm, "v")
 
 
