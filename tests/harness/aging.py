@@ -74,8 +74,8 @@ def settle(vm: Vm, key: str, low: float, high: float = float("inf")) -> Any:
 
 
 def await_passes(vm: Vm, count: int) -> None:
-    goal = stats(vm)["aging_passes"] + count
-    wait_until(lambda: stats(vm)["aging_passes"] >= goal, what=f"{count} passes of aging")
+    goal = int(stats(vm)["aging_passes"]) + count
+    wait_until(lambda: int(stats(vm)["aging_passes"]) >= goal, what=f"{count} passes of aging")
 
 
 def cgroup_of(pid: int) -> Path:

@@ -1,18 +1,25 @@
 """Snapshots of the memory workload, and a reader of their files that follows docs/snapshots.md."""
 
+import contextlib
+import ctypes
+import fcntl
 import itertools
 import os
+import re
+import signal
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .process import wait_until
 from .vm import Vm, Vmm
 
 KIB, MIB = 1 << 10, 1 << 20
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 MEMORY_OFFSET = 64 * KIB
 LOADS = ("lazy", "map", "eager")
+_IN_MODIFY = 2
 
 
 def start_workload(vmm: Vmm, keys: str, *args: object, memory: str = "64M", cpus: int = 1,
@@ -39,6 +46,47 @@ def drop_from_cache(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def waiting_faults(pid: int) -> int:
+    """How many faults an outside handler has yet to read."""
+    counts = [0]
+    for path in Path(f"/proc/{pid}/fdinfo").iterdir():
+        with contextlib.suppress(OSError):
+            counts += map(int, re.findall(r"^pending:\s+(\d+)", path.read_text(), re.MULTILINE))
+    return max(counts)
+
+
+def _written_bytes(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/io").read_text().split("wchar:")[1].split()[0])
+
+
+@contextlib.contextmanager
+def stopped_midway(vm: Vm, folder: Path, least_bytes: int) -> Iterator[Callable[[], int]]:
+    """Has the kernel stop the monitor at each write in `folder`, so a save cannot outrun a test.
+
+    Gives a function that lets it write `least_bytes`, and returns how many it has written.
+    """
+    libc, start_bytes = ctypes.CDLL(None), _written_bytes(vm.pid)
+
+    def stopped() -> bool:
+        return bool(os.waitid(os.P_PID, vm.pid, os.WSTOPPED | os.WNOHANG))
+
+    def advance() -> int:
+        while wait_until(stopped) and _written_bytes(vm.pid) - start_bytes < least_bytes:
+            events.read(65536)  # or the next would be merged with this one, and send no signal
+            vm.kill(signal.SIGCONT)
+        return _written_bytes(vm.pid) - start_bytes
+
+    try:
+        with open(libc.inotify_init1(os.O_CLOEXEC), "rb", buffering=0) as events:
+            assert libc.inotify_add_watch(events.fileno(), bytes(folder), _IN_MODIFY) >= 0
+            fcntl.fcntl(events, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+            fcntl.fcntl(events, fcntl.F_SETOWN, vm.pid)
+            fcntl.fcntl(events, fcntl.F_SETSIG, signal.SIGSTOP)
+            yield advance
+    finally:
+        vm.kill(signal.SIGCONT)
 
 
 def flip_bit(path: Path, offset: int) -> None:

@@ -14,8 +14,11 @@ import sys
 import pytest
 
 from harness import CHECKOUT, Process, Vmm, wait_until
+from harness.aging import stats
+from harness.api import connect
 from harness.snapshots import (LOADS, MEMORY_OFFSET, MIB, PAGE_BYTES, SnapshotFile, ask,
-                               differing_pages, flip_bit, sections, start_workload)
+                               differing_pages, flip_bit, sections, start_workload, stopped_midway,
+                               waiting_faults)
 
 
 @pytest.fixture(scope="module")
@@ -196,7 +199,9 @@ def test_an_outside_handler_that_dies_ends_the_guest(vmm, tmp_path):
     clone = vmm.restore(state, "--uffd-socket", socket)
     ask(clone, "c")
     handler.kill(signal.SIGSTOP)
+    os.waitid(os.P_PID, handler.pid, os.WSTOPPED)
     clone.send("v")
+    wait_until(lambda: waiting_faults(handler.pid), what="the guest to wait for a page")
     handler.kill()
     assert clone.wait() == 1
     assert "handler has exited" in clone.stderr and "bad gpa" not in clone.stdout
@@ -234,18 +239,18 @@ def test_a_wrong_or_missing_base_is_refused(vmm, base, diff):
 def test_a_failed_write_loses_no_change_and_no_snapshot(vmm, tmp_path):
     """The limits stop it at once, and in the table, when every page has been written."""
     chain = [tmp_path / name for name in ("base", "one", "two")]
-    vm = start_workload(vmm, "size=24M,hot=2M,wait=1")
+    vm = start_workload(vmm, "size=4M,hot=1M,wait=1", memory="8M")
     vm.control("snapshot", chain[0])
     vm.control("snapshot", chain[1], "--diff", chain[0])
     shutil.copy(chain[1], chain[2])
     before = chain[2].read_bytes()
     ask(vm, "p")
     unlimited = resource.prlimit(vm.pid, resource.RLIMIT_FSIZE)
-    for limit in (MIB, 64 * MIB + MEMORY_OFFSET + 100):
+    for limit in (MIB, 8 * MIB + MEMORY_OFFSET + 100):
         resource.prlimit(vm.pid, resource.RLIMIT_FSIZE, (limit, unlimited[1]))
         for args in ([], ["--diff", chain[1]], ["--diff", chain[1], "--pause"]):
             assert "too large" in refusal(vmm, "snapshot", vm.api_sock, chain[2], *args)
-            assert vm.stats()["state"] == "running"
+            assert stats(vm)["state"] == "running"
     resource.prlimit(vm.pid, resource.RLIMIT_FSIZE, unlimited)
     assert sorted(tmp_path.iterdir()) == chain and chain[2].read_bytes() == before
 
@@ -280,26 +285,24 @@ def test_a_disk_that_fills_up_midway_and_one_that_is_read_only(vmm, tmp_path):
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
-def written_bytes(vm):
-    with open(f"/proc/{vm.pid}/io") as counters:
-        return int(dict(line.split() for line in counters)["wchar:"])
-
-
 @pytest.mark.parametrize("ending", ["kill", "stop"])
 def test_a_monitor_that_ends_midway_leaves_a_whole_snapshot(vmm, base, ending):
-    vm = start_workload(vmm, "size=200M,touch=line", memory="256M")
+    vm = start_workload(vmm, "size=12M,touch=line,rest=10ms", memory="16M")
     vm.wait_ready()
     old = vmm.json("inspect", base)
-    client = vmm.spawn("snapshot", vm.api_sock, base)
-    wait_until(lambda: written_bytes(vm) > MIB)
-    if ending == "kill":
-        vm.kill()
-    else:
-        vm.control("stop")
-    vm.wait()
+    with connect(vm.api_sock) as control:
+        with stopped_midway(vm, base.parent, MIB) as advance:
+            client = vmm.spawn("snapshot", vm.api_sock, base)
+            assert advance() < 12 * MIB
+            if ending == "kill":
+                vm.kill()
+            else:
+                control.sendall(b"PUT /vm/stop HTTP/1.0\r\nContent-Length: 2\r\n\r\n{}")
+        assert vm.wait() == (-signal.SIGKILL if ending == "kill" else 0)
     succeeded = client.wait() == 0
     now = vmm.json("inspect", base)
     assert now["verified"] and not (succeeded and now == old)
+    assert ending == "stop" or (now == old and not succeeded)
     for load in LOADS:
         with vmm.restore(base, "--load", load) as clone:
             ask(clone, "v")
