@@ -1,7 +1,6 @@
 /* Builds the arm64 board, and joins its parts to arch.h. */
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/ioctl.h>
 
 #include "arch/arm64/arm64.h"
 
@@ -18,7 +17,7 @@ unsigned arch_memory_layout(uint64_t size_bytes, struct memory_region regions[ME
 
 int arch_vm_type(const struct vm_config *config, unsigned long *type, struct vmm_error *err)
 {
-    int limit = ioctl(config->kvm_fd, KVM_CHECK_EXTENSION, KVM_CAP_ARM_VM_IPA_SIZE);
+    int limit = kvm_capability(config->kvm_fd, KVM_CAP_ARM_VM_IPA_SIZE);
     int bits = 64 - __builtin_clzll(RAM_GPA + config->memory->size_bytes - 1);
 
     if (bits > limit)
@@ -190,7 +189,7 @@ int arch_probe_linux(int kvm_fd, struct vmm_error *err)
 {
     struct kvm_create_device gic = {.type = KVM_DEV_TYPE_ARM_VGIC_V3,
                                     .flags = KVM_CREATE_DEVICE_TEST};
-    int limit = ioctl(kvm_fd, KVM_CHECK_EXTENSION, KVM_CAP_ARM_VM_IPA_SIZE);
+    int limit = kvm_capability(kvm_fd, KVM_CAP_ARM_VM_IPA_SIZE);
     int fd = kvm_ioctl(kvm_fd, KVM_CREATE_VM, KVM_VM_TYPE_ARM_IPA_SIZE(limit), err);
     int ret = fd < 0 ? fd : 0;
 

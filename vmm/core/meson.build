@@ -1,1 +1,10 @@
-lib_sources += files('bus.c', 'dirty.c', 'exits.c', 'memory.c', 'vcpu.c', 'vcpu_stats.c', 'vm.c')
+lib_sources += files(
+  'bus.c',
+  'dirty.c',
+  'exits.c',
+  'kvm.c',
+  'memory.c',
+  'vcpu.c',
+  'vcpu_stats.c',
+  'vm.c',
+)

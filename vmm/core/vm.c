@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
 
 #include "vmm/base/bitmap.h"
 #include "vmm/base/util.h"
@@ -15,7 +14,7 @@ int kvm_ioctl_named(int fd, unsigned long request, unsigned long argument, const
     int ret;
 
     do
-        ret = ioctl(fd, request, argument);
+        ret = kvm_call(fd, request, argument);
     while (ret < 0 && errno == EINTR);
     return ret < 0 ? error_errno(err, "%s failed", name) : ret;
 }
@@ -33,17 +32,17 @@ int kvm_open(struct vmm_error *err)
                          "cannot open /dev/kvm (%s); turn virtualization on in the "
                          "firmware and load the kvm module",
                          strerrordesc_np(errno));
-    if (ioctl(fd, KVM_GET_API_VERSION, 0) != KVM_API_VERSION ||
-        ioctl(fd, KVM_CHECK_EXTENSION, KVM_CAP_IMMEDIATE_EXIT) <= 0) {
+    if (kvm_call(fd, KVM_GET_API_VERSION, 0) != KVM_API_VERSION ||
+        !kvm_capability(fd, KVM_CAP_IMMEDIATE_EXIT)) {
         close_fd(&fd);
         return error_set(err, ENOTSUP, "/dev/kvm is not a usable KVM; use Linux 5.10 or later");
     }
     return fd;
 }
 
-int vm_capability(const struct vm *vm, long capability)
+int kvm_capability(int fd, long capability)
 {
-    int value = ioctl(vm->fd, KVM_CHECK_EXTENSION, capability);
+    int value = kvm_call(fd, KVM_CHECK_EXTENSION, (unsigned long)capability);
 
     return value < 0 ? 0 : value;
 }

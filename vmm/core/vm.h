@@ -55,8 +55,19 @@ int vm_create(const struct vm_config *config, struct state *model, struct vm **v
               struct vmm_error *err);
 void vm_destroy(struct vm *vm);
 
-/* KVM_CHECK_EXTENSION; 0 if absent. */
-int vm_capability(const struct vm *vm, long capability);
+/* ioctl(). Every request to KVM but KVM_RUN goes through here. */
+int kvm_call(int fd, unsigned long request, unsigned long argument);
+
+/* Whether a module's switch under /sys/module is on. */
+bool kvm_parameter(const char *path);
+
+/* KVM_CHECK_EXTENSION, on /dev/kvm or a VM; 0 if absent. */
+int kvm_capability(int fd, long capability);
+
+static inline int vm_capability(const struct vm *vm, long capability)
+{
+    return kvm_capability(vm->fd, capability);
+}
 
 /* An ioctl that retries EINTR and names the request if it fails. Returns its result or -errno. */
 #define kvm_ioctl(fd, request, argument, err)                                                      \
