@@ -1,2 +1,2 @@
-lib_sources += files('loader.c')
+lib_sources += files('loader.c', 'shortfall.c')
 subdir(arch)

@@ -1,10 +1,8 @@
 /* What CPUID tells a guest: the features on offer, and one socket of cores. */
 #include <asm/kvm_para.h>
-#include <stdlib.h>
+#include <string.h>
 
 #include "arch/x86/x86.h"
-
-#define BIT(n) (UINT32_C(1) << (n))
 
 #define LEAF_FEATURES      0x1
 #define LEAF_CACHES        0x4
@@ -14,6 +12,8 @@
 #define LEAF_XSAVE         0xd
 #define LEAF_SGX           0x12
 #define LEAF_TRACE         0x14
+#define LEAF_TILES         0x1d
+#define LEAF_TILE_MULTIPLY 0x1e
 #define LEAF_TOPOLOGY_V2   0x1f
 #define LEAF_AMD_FEATURES  0x80000001
 #define LEAF_AMD_SIZES     0x80000008
@@ -24,12 +24,15 @@
 #define LEAF_AMD_PMU       0x80000022
 
 #define TSC_DEADLINE BIT(24)
+#define XSAVE        BIT(26)
+#define CAPABILITIES BIT(29)
 #define HYPERVISOR   BIT(31)
 #define MANY_THREADS BIT(28)
 #define AMD_VENDOR   0x68747541 /* "Auth" */
 #define AMD_TOPOEXT  BIT(22)
 
-#define TOPOLOGY_LEVELS 3 /* threads, cores and the end */
+#define XSAVE_HEAD_BYTES 576 /* the x87 and SSE registers, and the header */
+#define TOPOLOGY_LEVELS  3   /* threads, cores and the end */
 
 #define PARAVIRTUAL_ALWAYS                                                                         \
     (BIT(KVM_FEATURE_NOP_IO_DELAY) | BIT(KVM_FEATURE_CLOCKSOURCE2) | BIT(KVM_FEATURE_ASYNC_PF) |   \
@@ -45,6 +48,83 @@ struct kvm_cpuid_entry2 *cpuid_find(struct cpuid_table *table, uint32_t leaf, ui
         if (table->entries[i].function == leaf && table->entries[i].index == subleaf)
             return &table->entries[i];
     return NULL;
+}
+
+/* Zeros for a leaf that is not there, as the guest reads it. */
+static struct kvm_cpuid_entry2 leaf_of(struct cpuid_table *table, uint32_t leaf)
+{
+    const struct kvm_cpuid_entry2 *entry = cpuid_find(table, leaf, 0);
+
+    return entry ? *entry : (struct kvm_cpuid_entry2){0};
+}
+
+void cpuid_vendor(struct cpuid_table *table, char vendor[VENDOR_BYTES])
+{
+    struct kvm_cpuid_entry2 entry = leaf_of(table, 0);
+
+    memcpy(vendor, (uint32_t[]){entry.ebx, entry.edx, entry.ecx, 0}, VENDOR_BYTES);
+}
+
+/* Bits 23:16, where given, are fewer bits that the host can really map. */
+unsigned cpuid_address_bits(struct cpuid_table *table)
+{
+    uint32_t sizes = leaf_of(table, LEAF_AMD_SIZES).eax;
+
+    return sizes >> 16 & 0xff ? sizes >> 16 & 0xff : sizes & 0xff;
+}
+
+bool cpuid_is_amd(struct cpuid_table *table)
+{
+    return leaf_of(table, 0).ebx == AMD_VENDOR;
+}
+
+bool cpuid_has_capabilities(struct cpuid_table *table)
+{
+    return leaf_of(table, LEAF_MORE_FEATURES).edx & CAPABILITIES;
+}
+
+bool cpuid_has_xsave(struct cpuid_table *table)
+{
+    return leaf_of(table, LEAF_FEATURES).ecx & XSAVE;
+}
+
+bool cpuid_has_unhalt(struct cpuid_table *table)
+{
+    return leaf_of(table, KVM_CPUID_FEATURES).eax & BIT(KVM_FEATURE_PV_UNHALT);
+}
+
+void cpuid_drop_amx(struct cpuid_table *table)
+{
+    struct kvm_cpuid_entry2 *more = cpuid_find(table, LEAF_MORE_FEATURES, 1);
+    struct kvm_cpuid_entry2 *xsave = cpuid_find(table, LEAF_XSAVE, 0);
+
+    if (more) {
+        more->eax &= ~BIT(21); /* FP16 */
+        more->edx &= ~BIT(8);  /* COMPLEX */
+    }
+    if (xsave)
+        xsave->eax &= ~(BIT(17) | BIT(18)); /* TILECFG, TILEDATA */
+}
+
+void cpuid_fit_xsave(struct cpuid_table *table)
+{
+    struct kvm_cpuid_entry2 *first = cpuid_find(table, LEAF_XSAVE, 0);
+    uint64_t components;
+
+    if (!first)
+        return;
+    components = (uint64_t)first->edx << 32 | first->eax;
+    first->ecx = XSAVE_HEAD_BYTES;
+    for (uint32_t i = 0; i < table->count; i++) {
+        struct kvm_cpuid_entry2 *part = &table->entries[i];
+
+        if (part->function != LEAF_XSAVE || part->index < 2 || part->index >= 64)
+            continue;
+        if (components >> part->index & 1)
+            first->ecx = (uint32_t)max_u64(first->ecx, part->ebx + part->eax);
+        else
+            part->eax = part->ebx = part->ecx = part->edx = 0;
+    }
 }
 
 /* Takes out what has state that vmm does not save. Returns whether the leaf stays at all. */
@@ -78,6 +158,8 @@ static bool restrict_leaf(struct kvm_cpuid_entry2 *entry)
     case LEAF_PMU:
     case LEAF_SGX:
     case LEAF_TRACE:
+    case LEAF_TILES:
+    case LEAF_TILE_MULTIPLY:
     case LEAF_AMD_SVM:
     case LEAF_AMD_SEV:
     case LEAF_AMD_PMU:
@@ -100,6 +182,8 @@ int cpuid_supported(int kvm_fd, struct cpuid_table *table, struct vmm_error *err
         if (restrict_leaf(&table->entries[i]))
             table->entries[kept++] = table->entries[i];
     table->count = kept;
+    cpuid_drop_amx(table);
+    cpuid_fit_xsave(table);
     return ret;
 }
 
@@ -186,12 +270,11 @@ int cpuid_apply(struct vcpu *vcpu, struct vmm_error *err)
 {
     const struct vm_config *config = &vcpu->vm->config;
     struct cpuid_table table = vcpu->vm->arch->cpuid;
-    const struct kvm_cpuid_entry2 *vendor = cpuid_find(&table, 0, 0);
     struct kvm_cpuid_entry2 *amd_features = cpuid_find(&table, LEAF_AMD_FEATURES, 0);
     struct topology topology = {.apic_id = vcpu->index,
                                 .cpus = config->cpus,
                                 .thread_bits = config->smt && config->cpus > 1,
-                                .amd = vendor && vendor->ebx == AMD_VENDOR};
+                                .amd = cpuid_is_amd(&table)};
 
     while (BIT(topology.socket_bits) < config->cpus)
         topology.socket_bits++;

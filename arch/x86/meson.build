@@ -4,6 +4,7 @@ lib_sources += files(
   'boot.c',
   'cpuid.c',
   'exits.c',
+  'features.c',
   'i8042.c',
   'model.c',
   'mptable.c',

@@ -1,117 +1,47 @@
 /* The CPU that a guest was promised, and whether this host can keep that promise. */
-#include <asm/kvm_para.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "arch/x86/x86.h"
 
-#define LEAF_ADDRESS_SIZES 0x80000008
 /* KVM takes frequencies this close for the same. */
 #define TSC_TOLERANCE_PPM 250
 
-enum cpuid_register {
-    EAX,
-    EBX,
-    ECX,
-    EDX
-};
-
-static const struct feature_word {
-    uint32_t leaf, subleaf;
-    enum cpuid_register reg;
-    const char *names; /* from bit 0 up, as in /proc/cpuinfo */
-} feature_words[] = {
-    {0x1, 0, ECX,
-     "pni,pclmulqdq,,,,,,,,ssse3,,,fma,cx16,,,,pcid,,sse4_1,sse4_2,x2apic,movbe,popcnt,,aes,xsave,,"
-     "avx,f16c,rdrand"},
-    {0x1, 0, EDX, ""},
-    {0x7, 0, EBX,
-     "fsgsbase,tsc_adjust,,bmi1,hle,avx2,,smep,bmi2,erms,invpcid,rtm,,,mpx,,avx512f,avx512dq,"
-     "rdseed,adx,smap,avx512ifma,,clflushopt,clwb,,,,avx512cd,sha_ni,avx512bw,avx512vl"},
-    {0x7, 0, ECX,
-     ",avx512vbmi,umip,pku,,waitpkg,avx512_vbmi2,,gfni,vaes,vpclmulqdq,avx512_vnni,avx512_bitalg,,"
-     "avx512_vpopcntdq,,la57,,,,,,rdpid"},
-    {0x7, 0, EDX, ""},
-    {0x7, 1, EAX, ""},
-    {0x7, 1, EDX, ""},
-    {0x7, 2, EDX, ""},
-    {0xd, 0, EAX, ""},
-    {0xd, 0, EDX, ""},
-    {0xd, 1, EAX, "xsaveopt,xsavec,xgetbv1,xsaves"},
-    {KVM_CPUID_FEATURES, 0, EAX, ""},
-    {0x80000001, 0, ECX, ""},
-    {0x80000001, 0, EDX, ""},
-    {0x80000007, 0, EDX, ""},
-    {0x80000008, 0, EBX, ""},
-    {0x80000021, 0, EAX, ""},
-};
-
-static uint32_t word_of(struct cpuid_table *table, uint32_t leaf, uint32_t subleaf,
-                        enum cpuid_register reg)
+static void list_missing(struct arch_vm *arch, struct shortfall *shortfall)
 {
-    const struct kvm_cpuid_entry2 *entry = cpuid_find(table, leaf, subleaf);
+    struct features wanted = features_of(&arch->cpuid, arch->capabilities);
 
-    return entry ? (uint32_t[]){entry->eax, entry->ebx, entry->ecx, entry->edx}[reg] : 0;
+    features_list_missing(&wanted, &arch->offered, shortfall);
 }
 
-static int refuse_feature(const struct feature_word *word, unsigned bit, struct vmm_error *err)
+static int check_host(struct vm *vm, struct cpuid_table *host, struct vmm_error *err)
 {
-    const char *name = word->names;
-    int length;
+    struct cpuid_table *guest = &vm->arch->cpuid;
+    struct shortfall shortfall = {.log = vm->config.log};
+    char guest_vendor[VENDOR_BYTES], host_vendor[VENDOR_BYTES];
 
-    for (unsigned i = 0; i < bit && *name; name++)
-        i += *name == ',';
-    length = (int)strcspn(name, ",");
-    return error_set(err, ENOTSUP,
-                     "the VM uses a CPU feature that this host lacks: %.*s%sCPUID %#x.%u E%cX bit "
-                     "%u; choose a host with the same CPU or a later one",
-                     length, name, length ? ", " : "", word->leaf, word->subleaf, "ABCD"[word->reg],
-                     bit);
-}
-
-static void vendor_of(struct cpuid_table *table, char vendor[16])
-{
-    uint32_t words[4] = {word_of(table, 0, 0, EBX), word_of(table, 0, 0, EDX),
-                         word_of(table, 0, 0, ECX)};
-
-    memcpy(vendor, words, sizeof(words));
-}
-
-/* Bits 23:16, where given, are fewer bits that the host can really map. */
-static unsigned address_bits(struct cpuid_table *table)
-{
-    uint32_t sizes = word_of(table, LEAF_ADDRESS_SIZES, 0, EAX);
-
-    return sizes >> 16 & 0xff ? sizes >> 16 & 0xff : sizes & 0xff;
-}
-
-static int check_features(struct cpuid_table *guest, struct cpuid_table *host,
-                          struct vmm_error *err)
-{
-    char guest_vendor[16], host_vendor[16];
-
-    vendor_of(guest, guest_vendor);
-    vendor_of(host, host_vendor);
+    cpuid_vendor(guest, guest_vendor);
+    cpuid_vendor(host, host_vendor);
     if (strcmp(guest_vendor, host_vendor) != 0)
         return error_set(err, ENOTSUP, "the VM's CPU vendor is %s, and this host's is %s",
                          guest_vendor, host_vendor);
-    if (address_bits(guest) > address_bits(host))
-        return error_set(err, ENOTSUP,
-                         "the VM's CPU has %u physical address bits, and this host's has %u",
-                         address_bits(guest), address_bits(host));
-    for (size_t i = 0; i < ARRAY_SIZE(feature_words); i++) {
-        const struct feature_word *word = &feature_words[i];
-        uint32_t missing = word_of(guest, word->leaf, word->subleaf, word->reg) &
-                           ~word_of(host, word->leaf, word->subleaf, word->reg);
-
-        if (missing)
-            return refuse_feature(word, (unsigned)__builtin_ctz(missing), err);
-    }
-    return 0;
+    if (cpuid_address_bits(guest) > cpuid_address_bits(host))
+        shortfall_add(&shortfall, "%u physical address bits (it has %u)", cpuid_address_bits(guest),
+                      cpuid_address_bits(host));
+    list_missing(vm->arch, &shortfall);
+    return shortfall_refuse_vm(&shortfall, err);
 }
 
-static int code_model(struct state *state, struct arch_vm *arch, struct vmm_error *err)
+int model_take_capabilities(struct vm *vm, uint64_t capabilities, struct vmm_error *err)
+{
+    struct shortfall shortfall = {.log = vm->config.log};
+
+    vm->arch->capabilities = cpuid_has_capabilities(&vm->arch->cpuid) ? capabilities : 0;
+    list_missing(vm->arch, &shortfall);
+    return shortfall_refuse_vm(&shortfall, err);
+}
+
+static int code_cpuid(struct state *state, struct arch_vm *arch, struct vmm_error *err)
 {
     struct codec *codec = state_begin(state, "CPUM", 0, 1);
 
@@ -129,32 +59,65 @@ static int code_model(struct state *state, struct arch_vm *arch, struct vmm_erro
     return state_end(state, err);
 }
 
+static int code_model(struct state *state, struct arch_vm *arch, struct vmm_error *err)
+{
+    int ret = code_cpuid(state, arch, err);
+    struct codec *codec;
+
+    if (ret)
+        return ret;
+    if (state_reading(state) && !state_has(state, "CPUX", 0)) {
+        arch->counters = true;
+        return 0;
+    }
+    codec = state_begin(state, "CPUX", 0, 1);
+    codec_u64(codec, &arch->capabilities);
+    codec_bool(codec, &arch->counters);
+    return state_end(state, err);
+}
+
 int arch_save_model(struct vm *vm, struct state *state, struct vmm_error *err)
 {
     return code_model(state, vm->arch, err);
 }
 
-int model_init(struct vm *vm, struct state *saved, struct vmm_error *err)
+/* Replaces this host's model with a saved one. */
+static int load_model(struct vm *vm, struct state *saved, struct vmm_error *err)
 {
-    const struct memory_region *last = &vm->memory->regions[vm->memory->region_count - 1];
-    struct cpuid_table *guest = &vm->arch->cpuid;
-    struct cpuid_table host;
-    int ret = cpuid_supported(vm->config.kvm_fd, saved ? &host : guest, err);
+    struct arch_vm *arch = vm->arch;
+    struct cpuid_table host = arch->cpuid;
+    int ret = code_model(saved, arch, err);
 
-    if (!ret && saved)
-        ret = code_model(saved, vm->arch, err);
-    if (!ret && saved)
-        ret = check_features(guest, &host, err);
     if (ret)
         return ret;
-    if (!saved)
-        cpuid_choose_mode(guest, vm->config.cpu_mode);
-    if (address_bits(guest) < 64 && (last->gpa + last->size_bytes - 1) >> address_bits(guest))
+    cpuid_drop_amx(&arch->cpuid); /* version 0.1 left them in */
+    if (!cpuid_has_capabilities(&arch->cpuid))
+        arch->capabilities = 0;
+    return check_host(vm, &host, err);
+}
+
+int model_init(struct vm *vm, struct state *saved, struct vmm_error *err)
+{
+    struct arch_vm *arch = vm->arch;
+    unsigned bits;
+    int ret = cpuid_supported(vm->config.kvm_fd, &arch->cpuid, err);
+
+    if (ret)
+        return ret;
+    if (cpuid_has_capabilities(&arch->cpuid))
+        arch->capabilities = msrs_host_capabilities(vm->config.kvm_fd);
+    arch->offered = features_of(&arch->cpuid, arch->capabilities);
+    if (saved)
+        ret = load_model(vm, saved, err);
+    else
+        cpuid_choose_mode(&arch->cpuid, vm->config.cpu_mode);
+    bits = cpuid_address_bits(&arch->cpuid);
+    if (!ret && bits < ram_address_bits(vm->memory))
         return error_set(err, EINVAL,
                          "%" PRIu64 " MiB of memory is more than a CPU with %u physical address "
                          "bits can reach",
-                         vm->memory->size_bytes / MIB, address_bits(guest));
-    return 0;
+                         vm->memory->size_bytes / MIB, bits);
+    return ret;
 }
 
 static int set_tsc_rate(struct vcpu *vcpu, struct vmm_error *err)

@@ -46,7 +46,36 @@ static int disable_exits(struct vm *vm, struct vmm_error *err)
                   (KVM_X86_DISABLE_EXITS_HLT | KVM_X86_DISABLE_EXITS_PAUSE);
     if (!cap.args[0])
         return error_set(err, ENOTSUP, "this KVM cannot give a guest dedicated CPUs");
+    /* A guest that booted on shared CPUs halts to wait for a lock, and only KVM can wake it. */
+    if (cpuid_has_unhalt(&vm->arch->cpuid)) {
+        log_info(vm->config.log, "HLT exits stay on, as the guest was booted on shared CPUs");
+        cap.args[0] &= ~(uint64_t)KVM_X86_DISABLE_EXITS_HLT;
+    }
     return kvm_ioctl(vm->fd, KVM_ENABLE_CAP, &cap, err);
+}
+
+/* KVM gives an AMD guest four counters whatever CPUID says. This fails where there are none. */
+static void disable_counters(struct vm *vm)
+{
+    struct kvm_enable_cap cap = {.cap = KVM_CAP_PMU_CAPABILITY, .args = {KVM_PMU_CAP_DISABLE}};
+
+    kvm_ioctl(vm->fd, KVM_ENABLE_CAP, &cap, NULL);
+}
+
+/*
+ * While the PIT makes up for lost ticks, KVM keeps AVIC off. Stopping that waits for two grace
+ * periods, which is milliseconds, so only a host that uses AVIC does it.
+ */
+static int create_pit(struct vm *vm, struct vmm_error *err)
+{
+    struct kvm_pit_config pit = {.flags = KVM_PIT_SPEAKER_DUMMY};
+    struct kvm_reinject_control lose_ticks = {.pit_reinject = 0};
+    int ret = kvm_ioctl(vm->fd, KVM_CREATE_PIT2, &pit, err);
+
+    if (!ret && cpuid_is_amd(&vm->arch->cpuid) &&
+        kvm_parameter("/sys/module/kvm_amd/parameters/avic"))
+        ret = kvm_ioctl(vm->fd, KVM_REINJECT_CONTROL, &lose_ticks, err);
+    return ret;
 }
 
 /* As firmware leaves it. A guest that ACPI tells there is no PIC never masks it itself. */
@@ -62,7 +91,6 @@ static int mask_pic(struct vm *vm, struct vmm_error *err)
 int arch_vm_init(struct vm *vm, struct state *model, struct vmm_error *err)
 {
     const struct bus_handler sleep_register = {sleep_read, sleep_write, vm};
-    struct kvm_pit_config pit = {.flags = KVM_PIT_SPEAKER_DUMMY};
     int ret;
 
     vm->arch = calloc(1, sizeof(*vm->arch));
@@ -71,6 +99,8 @@ int arch_vm_init(struct vm *vm, struct state *model, struct vmm_error *err)
     ret = model_init(vm, model, err);
     if (!ret && vm->config.cpu_mode == VMM_CPU_DEDICATED)
         ret = disable_exits(vm, err);
+    if (!ret && !vm->arch->counters)
+        disable_counters(vm);
     if (!ret)
         ret = kvm_ioctl(vm->fd, KVM_SET_TSS_ADDR, KVM_TSS_GPA, err);
     if (!ret)
@@ -78,7 +108,7 @@ int arch_vm_init(struct vm *vm, struct state *model, struct vmm_error *err)
     if (!ret)
         ret = mask_pic(vm, err);
     if (!ret)
-        ret = kvm_ioctl(vm->fd, KVM_CREATE_PIT2, &pit, err);
+        ret = create_pit(vm, err);
     if (!ret)
         ret = i8042_init(vm, err);
     if (!ret)
@@ -90,9 +120,7 @@ int arch_vcpu_init(struct vcpu *vcpu, struct vmm_error *err)
 {
     int ret = model_apply(vcpu, err);
 
-    if (!ret)
-        msrs_init(vcpu);
-    return ret;
+    return ret ? ret : msrs_init(vcpu, err);
 }
 
 int arch_vm_finish(struct vm *vm, struct vmm_error *err)

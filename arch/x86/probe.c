@@ -1,9 +1,7 @@
 /* Finds out what this host's KVM can do. */
 #include <asm/processor-flags.h>
-#include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "arch/x86/x86.h"
 
@@ -69,12 +67,7 @@ int arch_probe_linux(int kvm_fd, struct vmm_error *err)
 /* KVM has no call that tells. A built-in module shows its parameters even if it is not in use. */
 bool arch_has_nested_paging(int kvm_fd)
 {
-    int fd = open(__builtin_cpu_is("intel") ? "/sys/module/kvm_intel/parameters/ept"
-                                            : "/sys/module/kvm_amd/parameters/npt",
-                  O_RDONLY | O_CLOEXEC);
-    char value = 'N';
-    bool on = fd >= 0 && read(fd, &value, 1) == 1 && (value == 'Y' || value == '1');
-
-    close_fd(&fd);
-    return on && !arch_probe_linux(kvm_fd, NULL);
+    return kvm_parameter(__builtin_cpu_is("intel") ? "/sys/module/kvm_intel/parameters/ept"
+                                                   : "/sys/module/kvm_amd/parameters/npt") &&
+           !arch_probe_linux(kvm_fd, NULL);
 }

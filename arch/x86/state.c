@@ -27,9 +27,9 @@ struct board_state {
     uint64_t kvmclock_ns, realtime_ns;
 };
 
-/* Makes a call unless an earlier one has failed. */
+/* Makes a call unless an earlier one has failed. kvm_ioctl() would be given the name expanded. */
 #define THEN(ret, fd, request, argument)                                                           \
-    ((ret) = (ret) ? (ret) : kvm_ioctl(fd, request, argument, err))
+    ((ret) = (ret) ? (ret) : kvm_ioctl_named(fd, request, (unsigned long)(argument), #request, err))
 
 static int get_xsave(struct vcpu *vcpu, struct vcpu_state *saved, struct vmm_error *err)
 {
@@ -43,7 +43,10 @@ static int get_xsave(struct vcpu *vcpu, struct vcpu_state *saved, struct vmm_err
                       : kvm_ioctl(vcpu->fd, KVM_GET_XSAVE, saved->xsave, err);
 }
 
-/* Reading the MP state accepts a pending INIT or SIPI, and reading the rest can change events. */
+/*
+ * Reading the MP state accepts a pending INIT or SIPI, and reading the rest can change events. A
+ * TSC deadline can fire even now, which moves it from its MSR to the APIC, so the MSRs come first.
+ */
 static int get_vcpu(struct vcpu *vcpu, struct vcpu_state *saved, struct vmm_error *err)
 {
     int ret = kvm_ioctl(vcpu->fd, KVM_GET_MP_STATE, &saved->mp, err);
@@ -54,9 +57,9 @@ static int get_vcpu(struct vcpu *vcpu, struct vcpu_state *saved, struct vmm_erro
         ret = get_xsave(vcpu, saved, err);
     THEN(ret, vcpu->fd, KVM_GET_XCRS, &saved->xcrs);
     THEN(ret, vcpu->fd, KVM_GET_DEBUGREGS, &saved->debug);
-    THEN(ret, vcpu->fd, KVM_GET_LAPIC, &saved->lapic);
     if (!ret)
         ret = msrs_get(vcpu, &saved->msrs, err);
+    THEN(ret, vcpu->fd, KVM_GET_LAPIC, &saved->lapic);
     return THEN(ret, vcpu->fd, KVM_GET_VCPU_EVENTS, &saved->events);
 }
 
@@ -72,7 +75,9 @@ static int set_vcpu(struct vcpu *vcpu, struct vcpu_state *saved, struct vmm_erro
     THEN(ret, vcpu->fd, KVM_SET_REGS, &saved->regs);
     THEN(ret, vcpu->fd, KVM_SET_SREGS, &saved->sregs);
     THEN(ret, vcpu->fd, KVM_SET_XSAVE, saved->xsave);
-    THEN(ret, vcpu->fd, KVM_SET_XCRS, &saved->xcrs);
+    /* A guest without XSAVE cannot have changed them, and a host without it refuses the call. */
+    if (cpuid_has_xsave(&vcpu->vm->arch->cpuid))
+        THEN(ret, vcpu->fd, KVM_SET_XCRS, &saved->xcrs);
     THEN(ret, vcpu->fd, KVM_SET_DEBUGREGS, &saved->debug);
     THEN(ret, vcpu->fd, KVM_SET_LAPIC, &saved->lapic);
     if (!ret)

@@ -94,7 +94,7 @@ static void another_cpu_is_refused_by_name(void **state UNUSED)
     struct arch_vm *arch = boot_and_freeze(&source)->arch;
 
     expect_refusal(&source, &cpuid_find(&arch->cpuid, 0, 0)->ebx, 1, "CPU vendor is");
-    expect_refusal(&source, &cpuid_find(&arch->cpuid, 1, 0)->ecx, 1 << 5, "CPUID 0x1.0 ECX bit 5");
+    expect_refusal(&source, &cpuid_find(&arch->cpuid, 1, 0)->ecx, 1 << 5, "lacks: vmx;");
     expect_refusal(&source, &cpuid_find(&arch->cpuid, 0x80000008, 0)->eax, 0x400000,
                    "physical address bits");
     expect_refusal(&source, &arch->tsc_khz, 1u << 31, "TSC frequency is");
