@@ -55,7 +55,8 @@ int exec_and_power_off(struct vmm *vm, char **argv)
     if (result)
         report_error(&err);
     /* A guest that has been handed over is not ours to end: the target still needs its pages. */
-    if ((result == -ETIMEDOUT || !ask_to_power_off(vm)) && vmm_get_state(vm) == VMM_STATE_RUNNING)
+    if ((result == -ETIMEDOUT || result == -ENOTSUP || !ask_to_power_off(vm)) &&
+        vmm_get_state(vm) == VMM_STATE_RUNNING)
         vmm_stop(vm);
     return result ? EXIT_UNFINISHED : status;
 }

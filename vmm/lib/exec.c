@@ -8,11 +8,13 @@
 
 #include "guest/linux/protocol.h"
 #include "vmm/base/util.h"
+#include "vmm/core/arch.h"
 #include "vmm/lib/handle.h"
 
 _Static_assert(VMM_AGENT_PORT == AGENT_PORT, "the agent listens where the header says");
 
 #define DEFAULT_CONNECT_TIMEOUT_MS 60000
+#define SUSPICIOUS_MS              500
 #define FIRST_RETRY_MS             2
 #define LAST_RETRY_MS              50
 #define MAX_EXIT_STATUS            255
@@ -254,17 +256,34 @@ int vmm_exec_stream(int fd, const struct vmm_command *command, int *status, stru
     return result;
 }
 
-/* A guest that is still booting refuses the connection, or has no driver to answer it yet. */
+static int check_host(struct machine *machine, struct vmm_error *err)
+{
+    struct vmm_error why;
+
+    /* Any other failure is the probe's own, and says nothing about the guest. */
+    if (arch_probe_linux(machine->kvm_fd, &why) != -ENOTSUP)
+        return 0;
+    return error_set(err, ENOTSUP,
+                     "this host cannot run Linux guests: %s; use a host with hardware "
+                     "virtualization (see `vmm doctor`)",
+                     why.message);
+}
+
+/*
+ * A guest that is still booting refuses the connection, or has no driver to answer it yet. On some
+ * hosts it never will. Finding that out takes a VM of its own, so it takes the place of one pause.
+ */
 static int connect_agent(struct machine *machine, int timeout_ms, int *fd, struct vmm_error *err)
 {
     uint64_t deadline_ns = deadline_after_ms(timeout_ms);
+    uint64_t check_ns = deadline_after_ms(SUSPICIOUS_MS);
 
     for (uint64_t pause_ms = FIRST_RETRY_MS;; pause_ms = min_u64(2 * pause_ms, LAST_RETRY_MS)) {
         int result = machine_require_live(machine, err);
 
         if (!result)
-            result = vsock_connect(machine->devices, VMM_AGENT_PORT, deadline_poll_ms(deadline_ns),
-                                   fd, err);
+            result = vsock_connect(machine->devices, VMM_AGENT_PORT,
+                                   deadline_poll_ms(min_u64(deadline_ns, check_ns)), fd, err);
         if (result != -ECONNREFUSED && result != -ECONNRESET && result != -ETIMEDOUT)
             return result;
         if (monotonic_ns() >= deadline_ns)
@@ -272,7 +291,13 @@ static int connect_agent(struct machine *machine, int timeout_ms, int *fd, struc
                              "no agent answered in the guest within %d ms; it must be running, "
                              "and made by vmm-make-guest",
                              timeout_ms);
-        poll(NULL, 0, (int)pause_ms);
+        if (monotonic_ns() < check_ns) {
+            poll(NULL, 0, (int)pause_ms);
+            continue;
+        }
+        check_ns = DEADLINE_NEVER;
+        if (!machine->shape.builtin && check_host(machine, err))
+            return -ENOTSUP;
     }
 }
 
