@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from harness import linux_args, wait_until
+from harness import linux_args, migrate, wait_until
 from harness.aging import stats
 
 # In CPUID leaf 0x40000001.
@@ -86,3 +86,12 @@ def test_dedicated_mode_halts_without_exits(vmm):
     vm.expect("slept")
     vm.control("pause")
     assert stats(vm)["vcpus"][0]["kvm"]["halt_exits"] == 0
+
+
+@pytest.mark.lab
+@pytest.mark.x86
+def test_a_guest_that_booted_shared_keeps_its_halt_exits(vmm):
+    """It was offered kicks, which only end a halt that KVM knows of."""
+    vm, _ = migrate(ticking_guest(vmm, ticks=1), receive=["--cpu-mode", "dedicated"])
+    vm.expect("^tick n=.*\ntick n=.*\ntick n=")
+    assert stats(vm)["vcpus"][0]["kvm"]["halt_exits"] > 0

@@ -3,6 +3,7 @@
 import hashlib
 import random
 import signal
+import time
 
 import pytest
 
@@ -21,6 +22,17 @@ ROUNDS = """
         echo "disk $(dd if=/dev/vda bs=64k iflag=direct 2>/dev/null | md5sum)"
         echo "trouble $(dmesg | grep -cE 'BUG|Oops|segfault|Call [Tt]race|detected stall')"
     done
+"""
+
+# Reads the host's time from /dev/ptp0 for each line of input. KVM writes it to the driver's memory.
+READ_PTP = r"""
+    open(my $ptp, "<", "/dev/ptp0") or die "ptp0: $!";
+    $| = 1;
+    do {
+        my $time = "\0" x 16;
+        my $failed = syscall(228, unpack("l", pack("L", ~fileno($ptp) << 3 | 3)), $time);
+        print "ptp ", $failed ? "failed" : unpack("q", $time), "\n";
+    } while (<STDIN>);
 """
 
 
@@ -55,6 +67,28 @@ def test_linux_moves_and_is_restored_with_exits(vmm, tmp_path):
     target.control("stop")
     target.wait()
     check(vmm.restore(tmp_path / "snapshot", *EXITS, "--disk", disk))
+
+
+@pytest.mark.linux
+@pytest.mark.x86
+@pytest.mark.slow
+def test_ptp_kvm_gives_no_time_while_its_page_has_a_marker(vmm, tmp_path):
+    """The limit that docs/cpus.md describes, and both ways around it."""
+    def read_clock(vm):
+        before = int(time.time())
+        vm.send("\n")
+        answer = vm.expect(r"^ptp (\w+)\n")[1]
+        assert answer == "failed" or before <= int(answer) <= time.time()
+        return answer != "failed"
+
+    vm = vmm.run(*linux_args("perl /read", modules=["ptp_kvm"], programs=["perl"],
+                             files={"read": READ_PTP}), "--memory", "128M")
+    vm.expect(r"^ptp \d+\n")
+    vm.control("snapshot", tmp_path / "snapshot")
+    vm.control("stop")
+    for args, works in (((), True), ((*EXITS, "--load", "eager"), True), (EXITS, False)):
+        with vmm.restore(tmp_path / "snapshot", "--no-prefetch", *args) as vm:
+            assert read_clock(vm) == works, args
 
 
 @pytest.mark.arm64
