@@ -38,7 +38,7 @@ int arch_vm_init(struct vm *vm, struct state *model, struct vmm_error *err)
     if (!vm->arch)
         return error_no_memory(err);
     vm->arch->gic_fd = -1;
-    ret = model ? model_load(vm, model, err) : 0;
+    ret = model_init(vm, model, err);
     if (!ret)
         ret = kvm_ioctl(vm->fd, KVM_ARM_PREFERRED_TARGET, &vm->arch->init, err);
     if (!ret)

@@ -24,7 +24,6 @@
 #define LEAF_AMD_PMU       0x80000022
 
 #define TSC_DEADLINE BIT(24)
-#define XSAVE        BIT(26)
 #define CAPABILITIES BIT(29)
 #define HYPERVISOR   BIT(31)
 #define MANY_THREADS BIT(28)
@@ -81,11 +80,6 @@ bool cpuid_is_amd(struct cpuid_table *table)
 bool cpuid_has_capabilities(struct cpuid_table *table)
 {
     return leaf_of(table, LEAF_MORE_FEATURES).edx & CAPABILITIES;
-}
-
-bool cpuid_has_xsave(struct cpuid_table *table)
-{
-    return leaf_of(table, LEAF_FEATURES).ecx & XSAVE;
 }
 
 bool cpuid_has_unhalt(struct cpuid_table *table)

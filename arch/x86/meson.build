@@ -1,6 +1,7 @@
 lib_sources += files(
   'acpi.c',
   'aml.c',
+  'baseline.c',
   'boot.c',
   'cpuid.c',
   'exits.c',

@@ -7,6 +7,13 @@
 /* KVM takes frequencies this close for the same. */
 #define TSC_TOLERANCE_PPM 250
 
+void list_missing_address_bits(unsigned bits, struct cpuid_table *host, struct shortfall *shortfall)
+{
+    if (bits > cpuid_address_bits(host))
+        shortfall_add(shortfall, "%u physical address bits (it has %u)", bits,
+                      cpuid_address_bits(host));
+}
+
 static void list_missing(struct arch_vm *arch, struct shortfall *shortfall)
 {
     struct features wanted = features_of(&arch->cpuid, arch->capabilities);
@@ -25,9 +32,7 @@ static int check_host(struct vm *vm, struct cpuid_table *host, struct vmm_error 
     if (strcmp(guest_vendor, host_vendor) != 0)
         return error_set(err, ENOTSUP, "the VM's CPU vendor is %s, and this host's is %s",
                          guest_vendor, host_vendor);
-    if (cpuid_address_bits(guest) > cpuid_address_bits(host))
-        shortfall_add(&shortfall, "%u physical address bits (it has %u)", cpuid_address_bits(guest),
-                      cpuid_address_bits(host));
+    list_missing_address_bits(cpuid_address_bits(guest), host, &shortfall);
     list_missing(vm->arch, &shortfall);
     return shortfall_refuse_vm(&shortfall, err);
 }
@@ -109,7 +114,9 @@ int model_init(struct vm *vm, struct state *saved, struct vmm_error *err)
     arch->offered = features_of(&arch->cpuid, arch->capabilities);
     if (saved)
         ret = load_model(vm, saved, err);
-    else
+    else if (vm->config.baseline)
+        ret = baseline_apply(vm->config.baseline, vm, err);
+    if (!saved)
         cpuid_choose_mode(&arch->cpuid, vm->config.cpu_mode);
     bits = cpuid_address_bits(&arch->cpuid);
     if (!ret && bits < ram_address_bits(vm->memory))

@@ -7,6 +7,7 @@
 #include "arch/x86/x86.h"
 
 #define MAX_XSAVE_BYTES 16384
+#define XCR0_AT_RESET   1
 
 struct vcpu_state {
     struct kvm_mp_state mp;
@@ -75,8 +76,8 @@ static int set_vcpu(struct vcpu *vcpu, struct vcpu_state *saved, struct vmm_erro
     THEN(ret, vcpu->fd, KVM_SET_REGS, &saved->regs);
     THEN(ret, vcpu->fd, KVM_SET_SREGS, &saved->sregs);
     THEN(ret, vcpu->fd, KVM_SET_XSAVE, saved->xsave);
-    /* A guest without XSAVE cannot have changed them, and a host without it refuses the call. */
-    if (cpuid_has_xsave(&vcpu->vm->arch->cpuid))
+    /* A host without XSAVE refuses the call, whatever it is given. */
+    if (saved->xcrs.nr_xcrs && saved->xcrs.xcrs[0].value != XCR0_AT_RESET)
         THEN(ret, vcpu->fd, KVM_SET_XCRS, &saved->xcrs);
     THEN(ret, vcpu->fd, KVM_SET_DEBUGREGS, &saved->debug);
     THEN(ret, vcpu->fd, KVM_SET_LAPIC, &saved->lapic);

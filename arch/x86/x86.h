@@ -75,7 +75,6 @@ void cpuid_vendor(struct cpuid_table *table, char vendor[VENDOR_BYTES]);
 unsigned cpuid_address_bits(struct cpuid_table *table);
 bool cpuid_is_amd(struct cpuid_table *table);
 bool cpuid_has_capabilities(struct cpuid_table *table);
-bool cpuid_has_xsave(struct cpuid_table *table);
 bool cpuid_has_unhalt(struct cpuid_table *table);
 
 /* All that this host can offer and vmm can migrate. */
@@ -97,6 +96,14 @@ int model_apply(struct vcpu *vcpu, struct vmm_error *err);
 
 /* Version 0.1 saves this part of the model with each vCPU. Refuses what this host lacks. */
 int model_take_capabilities(struct vm *vm, uint64_t capabilities, struct vmm_error *err);
+
+void list_missing_address_bits(unsigned bits, struct cpuid_table *host,
+                               struct shortfall *shortfall);
+
+/* ---- baseline.c ---- */
+
+/* Narrows the model, which is this host's, or names what this host lacks. */
+int baseline_apply(const struct cpu_baseline *baseline, struct vm *vm, struct vmm_error *err);
 
 /* ---- msr.c ---- */
 

@@ -50,6 +50,7 @@ def test_completion(vmm):
     assert complete("--conf") == ["--config-file"]
     assert complete("restore", "x", "--load", "") == ["lazy", "map", "eager"]
     assert complete("restore", "x", "--load", "=", "m") == ["map"]
+    assert complete("run", "--cpu-baseline", "x86") == ["x86-64-v2", "x86-64-v3"]
     assert complete("stress", "-u", "MIN") == ["MINOR"]
     assert complete("stats", "m") == [r"my\ \$\(vm\)"]
     assert complete("run", "--kernel", "") == complete("exec", "a", "--", "--w") == []

@@ -1,4 +1,4 @@
-/* What no test guest shows: vector registers that survive a move, and CPUs that are refused. */
+/* What no test guest shows: vector registers that survive a move, and CPUs that are compared. */
 #include "tests/unit/guest.h"
 
 #ifdef __x86_64__
@@ -111,9 +111,48 @@ int main(void)
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
 #else
+#include "arch/arm64/arm64.h"
+
+static uint64_t common(const char *name, uint64_t one, uint64_t other)
+{
+    uint64_t id;
+
+    assert_true(identity_find(name, &id));
+    assert_int_equal(identity_common(id, one, other), identity_common(id, other, one));
+    return identity_common(id, one, other);
+}
+
+static void two_cpus_share_the_safer_value_of_each_field(void **state UNUSED)
+{
+    assert_int_equal(common("ID_AA64ISAR0_EL1", 0x211120, 0x1012110), 0x011110);
+    assert_int_equal(common("S3_0_C0_C6_0", 0x20, 0x10), 0x10);
+    /* For FP and for a granule, 15 means none. */
+    assert_int_equal(common("ID_AA64PFR0_EL1", 0x110012, 0x0f0011), 0x0f0011);
+    assert_int_equal(common("ID_AA64MMFR0_EL1", 0x00000005, 0x0f000004), 0x0f000004);
+    /* SpecSEI and the cache's granules warn, and IDC and DIC are a bit each. */
+    assert_int_equal(common("ID_AA64MMFR1_EL1", 0x1000002, 0x0000001), 0x1000001);
+    assert_int_equal(common("CTR_EL0", 0x9444c004, 0xa533c003), 0x8543c003);
+    assert_int_equal(common("PSCI_VERSION", 0x10000, 0x2), 0x2);
+    assert_int_equal(common("VENDOR_HYP_BMAP", 0x5, 0x3), 0x1);
+}
+
+static void a_baseline_names_only_registers_of_the_model(void **state UNUSED)
+{
+    uint64_t id;
+
+    assert_true(identity_find("S3_0_C0_C1_0", &id));
+    assert_int_equal(id, ARM64_SYS_REG(3, 0, 0, 1, 0));
+    assert_false(identity_find("S3_0_C1_C0_0", &id)); /* SCTLR_EL1 */
+    assert_false(identity_find("S3_0_C0_C0_5", &id)); /* MPIDR_EL1 */
+}
+
 int main(void)
 {
-    print_message("only for x86-64\n");
-    return 77;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(two_cpus_share_the_safer_value_of_each_field),
+        cmocka_unit_test(a_baseline_names_only_registers_of_the_model),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
 }
 #endif

@@ -129,7 +129,7 @@ void fake_supported_cpuid(const struct fake_host *host, struct cpuid_table *tabl
     }
     add(table, 6, 0, 4, 0, 0, 0);
     if (host->no_xsave) {
-        add(table, 7, 0, 0, cpu->l7_ebx & 0x219c27cb, cpu->l7_ecx & 0x400004, 0xa0000000);
+        add(table, 7, 0, 0, cpu->l7_ebx & 0x219c278b, cpu->l7_ecx & 0x400004, 0xa0000000);
     } else {
         add(table, 7, 0, 2, cpu->l7_ebx, cpu->l7_ecx, cpu->l7_edx[kernel]);
         add(table, 7, 1, cpu->l7_1_eax[kernel], 0, 0, cpu->l7_1_edx);

@@ -8,12 +8,14 @@
 #include <unistd.h>
 
 #define BALLOON_STATS_MS 5000
+#define MAX_BASELINES    256
 
 struct run_options {
     struct host_options host;
     struct vmm_boot boot;
     struct vmm_balloon balloon;
     const char *append;
+    const char *baselines[MAX_BASELINES];
     bool with_balloon;
     char kernel[PATH_MAX], initrd[PATH_MAX];
     char *cmdline;
@@ -37,6 +39,17 @@ static FLAG_PARSER(set_cpus)
     return 0;
 }
 
+static FLAG_PARSER(add_baseline)
+{
+    struct run_options *options = field;
+
+    if (options->boot.cpu_baseline_count == MAX_BASELINES)
+        return fail(err, -E2BIG, "give at most %d, one for each kind of host", MAX_BASELINES);
+    options->baselines[options->boot.cpu_baseline_count++] = text;
+    options->boot.cpu_baselines = options->baselines;
+    return 0;
+}
+
 #define RUN(member) offsetof(struct run_options, member)
 
 static const struct flag run_flags[] = {
@@ -49,6 +62,8 @@ static const struct flag run_flags[] = {
      "instead of a kernel: hello, idle, echo or memory", 0},
     {"cpus", "N", set_cpus, RUN(boot.cpus), "vCPUs (default 1)", 0},
     {"smt", NULL, flag_set, RUN(boot.smt), "show the vCPUs as pairs of threads", 0},
+    {"cpu-baseline", "BASELINE", add_baseline, 0,
+     "x86-64-v2, x86-64-v3 or a file from 'vmm doctor --cpu'; several give what they share", 0},
     {"memory", "SIZE", set_memory, RUN(boot.memory_bytes),
      "guest RAM (default 256M; a bare number is MiB)", 0},
     {"balloon", NULL, flag_set, RUN(with_balloon), "add a balloon that reports free pages", 0},

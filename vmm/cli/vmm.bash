@@ -45,6 +45,8 @@ _vmm() {
         _vmm_offer "$current" <<<"${value//|/$'\n'}"
     elif [[ $value == WORKLOAD ]]; then
         _vmm_offer "$current" < <(printf '%s\n' hello idle echo memory)
+    elif [[ $value == BASELINE && $current == x86* ]]; then
+        _vmm_offer "$current" < <(printf '%s\n' x86-64-v2 x86-64-v3)
     elif [[ $value ]]; then
         return
     elif [[ $current == -* ]]; then

@@ -20,8 +20,8 @@ int arch_vm_type(const struct vm_config *config, unsigned long *type, struct vmm
 
 /*
  * After the memory slots and before the vCPUs: vm->arch, the interrupt controller and the
- * platform's own devices. With a `model`, the guest gets that CPU or an error that names what this
- * host lacks.
+ * platform's own devices. With a `model`, or else a baseline, the guest gets that CPU or an error
+ * that names what this host lacks.
  */
 int arch_vm_init(struct vm *vm, struct state *model, struct vmm_error *err);
 int arch_vcpu_init(struct vcpu *vcpu, struct vmm_error *err);
@@ -32,6 +32,25 @@ int arch_place_slot(struct vm *vm, unsigned index, struct device_slot *slot, str
 
 /* Also after a failure at any step above. */
 void arch_vm_destroy(struct vm *vm);
+
+/* ---- CPU baselines. Any thread. ---- */
+
+struct json_t;
+
+/* A clause that tells a user which levels there are. */
+extern const char arch_baseline_levels[];
+
+/*
+ * Each narrows `*baseline`, which is NULL at first and is for free() in the end. An unknown level
+ * is -ENOENT. `file` is untrusted, and is what arch_baseline_describe() gave on some host.
+ */
+int arch_baseline_add_level(struct cpu_baseline **baseline, const char *name,
+                            struct vmm_error *err);
+int arch_baseline_add_host(struct cpu_baseline **baseline, const struct json_t *file,
+                           struct vmm_error *err);
+
+/* Adds to a JSON object the CPU of a VM that was built with neither a model nor a baseline. */
+int arch_baseline_describe(struct vm *vm, struct json_t *file, struct vmm_error *err);
 
 /* ---- Booting ---- */
 

@@ -7,6 +7,7 @@
 #include "vmm/core/device.h"
 
 struct arch_vm;
+struct cpu_baseline;
 struct vcpu;
 
 struct vm_config {
@@ -14,6 +15,7 @@ struct vm_config {
     struct guest_memory *memory;
     unsigned cpus;
     bool smt;
+    const struct cpu_baseline *baseline; /* optional, for a boot; only vm_create() reads it */
     enum vmm_cpu_mode cpu_mode;
     int64_t halt_poll_ns;
     const struct log *log;

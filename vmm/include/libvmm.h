@@ -83,6 +83,9 @@ typedef void (*vmm_check_fn)(void *opaque, const struct vmm_check *check);
 /* Tries each host feature and reports it, on the calling thread. Returns how many FAILED. */
 VMM_API int vmm_doctor(vmm_check_fn report, void *opaque);
 
+/* What this host's CPU can offer a guest, as a file for `cpu_baselines`. free() the text. */
+VMM_API int vmm_describe_cpu(char **text, struct vmm_error *err);
+
 /* ---- What the host gives a VM ---- */
 
 /* Refills `capacity` tokens every `refill_ms`; `burst` more can be spent once. Zeros: no limit. */
@@ -211,6 +214,12 @@ struct vmm_boot {
     bool vsock;         /* add the device even without a vsock_path, for vmm_exec() */
     uint32_t vsock_cid; /* default 3 */
     bool paused;        /* wait for vmm_resume() */
+    /*
+     * The guest's CPU has only what all of these have in common, so that it can move between their
+     * hosts. Each is "x86-64-v2", "x86-64-v3" or the path of a file from vmm_describe_cpu().
+     */
+    const char *const *cpu_baselines;
+    size_t cpu_baseline_count;
 };
 
 /* Puts the console on the first serial port and makes a panic end the VM. */
@@ -387,7 +396,10 @@ struct vmm_command {
     int connect_timeout_ms;             /* for the agent to come up; default 60 s */
 };
 
-/* Runs a command through the agent. `*status` is its exit status, or 128 plus its signal. */
+/*
+ * Runs a command through the agent. `*status` is its exit status, or 128 plus its signal. -ENOTSUP
+ * means that the agent is silent and this host's KVM cannot run Linux.
+ */
 VMM_API int vmm_exec(struct vmm *vm, const struct vmm_command *command, int *status,
                      struct vmm_error *err);
 

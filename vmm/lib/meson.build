@@ -1,5 +1,6 @@
 lib_sources += files(
   'aging.c',
+  'cpu.c',
   'devices.c',
   'doctor.c',
   'exec.c',

@@ -1,10 +1,12 @@
 /* Builds the machine, for a boot or from a saved shape, and saves and loads its state. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "guest/builtin.h"
 #include "vmm/base/util.h"
+#include "vmm/machine/baseline.h"
 #include "vmm/machine/boot_file.h"
 #include "vmm/machine/config.h"
 #include "vmm/machine/job.h"
@@ -60,7 +62,8 @@ static int check_host(struct machine *machine, struct vmm_error *err)
     return 0;
 }
 
-static int build_vm(struct machine *machine, struct state *saved, struct vmm_error *err)
+static int build_vm(struct machine *machine, const struct cpu_baseline *baseline,
+                    struct state *saved, struct vmm_error *err)
 {
     struct memory_region regions[MEMORY_MAX_REGIONS];
     unsigned region_count = arch_memory_layout(machine->shape.memory_bytes, regions);
@@ -68,6 +71,7 @@ static int build_vm(struct machine *machine, struct state *saved, struct vmm_err
         .kvm_fd = machine->kvm_fd,
         .cpus = machine->shape.cpus,
         .smt = machine->shape.smt,
+        .baseline = baseline,
         .cpu_mode = machine->config.cpu_mode,
         .halt_poll_ns = machine->config.halt_poll_ns,
         .log = &machine->log,
@@ -88,10 +92,14 @@ static int build_vm(struct machine *machine, struct state *saved, struct vmm_err
 static int build(struct machine *machine, const struct vmm_boot *boot, struct state *saved,
                  struct vmm_error *err)
 {
+    struct cpu_baseline *baseline = NULL;
     int ret = check_host(machine, err);
 
+    if (!ret && boot)
+        ret = baseline_read(boot->cpu_baselines, boot->cpu_baseline_count, &baseline, err);
     if (!ret)
-        ret = build_vm(machine, saved, err);
+        ret = build_vm(machine, baseline, saved, err);
+    free(baseline);
     if (!ret)
         ret = loop_create(&machine->loop, err);
     machine->device_env = (struct device_env){.memory = machine->memory,

@@ -1,5 +1,6 @@
 lib_sources += files(
   'assemble.c',
+  'baseline.c',
   'boot_file.c',
   'config.c',
   'job.c',
