@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from harness import TIMEOUT_S, initramfs, linux_args, stock_kernel, wait_until
+from harness.aging import stats
 from harness.api import Api
 from harness.devices import blank_disk, streams, vsock_connect
 from harness.linux import CMDLINE
@@ -114,10 +115,10 @@ def test_freed_memory_goes_back_to_the_host_before_and_after_a_restore(vmm, tmp_
         # The statistics may be from halfway through that, so the guest itself is asked.
         free_mib = int(shell(vm, "grep MemFree /proc/meminfo").split()[-2]) >> 10
         wait_until(lambda: 0 < guest_free_mib() < free_mib + size_mib // 4)
-        full = vm.stats()["resident_bytes"]
+        full = stats(vm)["resident_bytes"]
         shell(vm, "rm /ram/file")
-        wait_until(lambda: vm.stats()["resident_bytes"] < full - size_mib * MIB * 3 // 4)
-        wait_until(lambda: guest_free_mib() > free_mib + size_mib // 2)
+        wait_until(lambda: stats(vm)["resident_bytes"] < full - size_mib * MIB * 3 // 4)
+        wait_until(lambda: guest_free_mib() > free_mib + size_mib * 3 // 4)
 
     def set_balloon(amount_mib):
         Api(vm.api_sock).patch("/balloon", amount_mib=amount_mib)
@@ -167,7 +168,7 @@ def test_vsock_through_pauses_and_saves_under_churn(vmm, tmp_path, saves):
                 churn.accept()[0].close()
                 vm = save_and_restore(vm, tmp_path / "saved", "--vsock", path)
                 assert peer.recv(1) == b""
-            wait_until(lambda: vm.stats()["state"] == "running")
+            wait_until(lambda: stats(vm)["state"] == "running")
             assert echoes()
             # The second is for a reader that had not yet gone back to waiting.
             vm.expect("(Connection reset by peer|Transport endpoint is not connected)\n")

@@ -8,8 +8,10 @@ import time
 import pytest
 
 from harness import TIMEOUT_S, linux_args, migrate, wait_until
+from harness.aging import stats
 from harness.devices import (GUEST_IP, MOUNT_TOOLS, blank_disk, streams, taps, tools_disk,
                              vsock_connect)
+from harness.placement import needs
 
 MODULES = ["virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport"]
 SCRIPT = MOUNT_TOOLS + rf"""
@@ -36,7 +38,7 @@ class Echo(threading.Thread):
     def __init__(self, connect, reconnects):
         super().__init__(daemon=True)
         self.connect, self.reconnects = connect, reconnects
-        self.chunks, self.stopping, self.failure = 0, False, None
+        self.chunks, self.connections, self.stopping, self.failure = 0, 0, False, None
         self.start()
 
     def exchange(self, stream, source):
@@ -64,6 +66,7 @@ class Echo(threading.Thread):
         while not self.stopping and not self.failure:
             try:
                 with wait_until(self.try_connect) as stream:
+                    self.connections += 1
                     self.exchange(stream, source)
             except ConnectionError as error:
                 self.failure = None if self.reconnects else error
@@ -77,23 +80,26 @@ class Echo(threading.Thread):
 
 
 def move_by(how, vm, host, path):
-    if how in ("postcopy", "precopy", "auto"):
-        return migrate(vm, mode=how, receive=host)[0]
-    if how == "exit":
-        return migrate(vm, receive=(*host, "--faults", "exit"))[0]
+    if how != "snapshot":
+        mode, faults = ("postcopy", ("--faults", "exit")) if how == "exit" else (how, ())
+        vm, report = migrate(vm, mode=mode, receive=(*host, *faults))
+        assert mode != "postcopy" or report["faults"], "the guest never ran ahead of its memory"
+        return vm
     # The disk must not change between the snapshot and the restore.
     vm.control("pause")
     vm.control("snapshot", path)
     vm.control("stop")
     assert vm.wait() == 0
     vm = vm.vmm.restore(path, *host)
-    wait_until(lambda: vm.stats()["state"] == "running")
+    wait_until(lambda: stats(vm)["state"] == "running")
     return vm
 
 
 @pytest.mark.lab
+@needs(tools_disk)
 @pytest.mark.parametrize("how, moves, cpus", [
-    pytest.param("postcopy", 10, 1, marks=pytest.mark.timeout(1800)),
+    ("postcopy", 3, 1),
+    pytest.param("postcopy", 10, 1, marks=[pytest.mark.slow, pytest.mark.timeout(1800)]),
     *(pytest.param(*case, marks=pytest.mark.soak)
       for case in (("postcopy", 10, 2), ("auto", 5, 1), ("exit", 5, 1), ("snapshot", 10, 1))),
 ])
@@ -112,7 +118,7 @@ def test_disk_tcp_and_vsock_carry_on(vmm, tmp_path, how, moves, cpus):
             assert "fio failed" not in vm.stdout
 
         vm = vmm.run(*linux_args(SCRIPT, modules=MODULES, files=streams()), "--cpus", cpus,
-                     *host(0))
+                     "--memory", "160M", *host(0))
         vm.expect("started\n")
         see_the_disk_change()
         echoes = [Echo(lambda: socket.create_connection((GUEST_IP, 7), TIMEOUT_S), False),
@@ -126,6 +132,9 @@ def test_disk_tcp_and_vsock_carry_on(vmm, tmp_path, how, moves, cpus):
                 marks = [stream.progress() for stream in echoes]
                 wait_until(lambda: all(stream.progress() > mark
                                        for stream, mark in zip(echoes, marks)), what="both echoes")
+                # A move resets vsock, so each must have met an open connection.
+                wait_until(lambda: echoes[1].progress() and echoes[1].connections > move,
+                           what="a new vsock connection")
         finally:
             for stream in echoes:
                 stream.stopping = True

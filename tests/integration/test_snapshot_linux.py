@@ -1,20 +1,23 @@
 """Linux wakes up from a snapshot with its timers, clocks, entropy and devices in order."""
 
 import contextlib
+import operator
 import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from harness import ARCH, CHECKOUT, IN_LAB, Process, linux_args, migrate, stock_kernel, wait_until
+from harness.aging import stats
+from harness.api import Api
 from harness.default_guest import default_guest
 from harness.linux import CMDLINE
-from harness.snapshots import LOADS, MIB, differing_pages
+from harness.placement import needs
+from harness.snapshots import LOADS, MIB, differing_pages, waiting_faults
 
 SHELL = 'stty -echo; echo ready; while read -r line; do eval "$line"; done'
 TROUBLE = "dmesg | grep -E 'lockup|stall|blocked for|I/O error|BUG|Oops|unstable'"
@@ -60,7 +63,8 @@ def assert_all_loops_turn(vm):
 
 @pytest.mark.linux
 @pytest.mark.parametrize("moves, generations", [
-    pytest.param(0, 5, marks=pytest.mark.timeout(1800)),
+    (0, 3),
+    pytest.param(0, 5, marks=[pytest.mark.slow, pytest.mark.timeout(1800)]),
     pytest.param(10, 5, marks=[pytest.mark.soak, pytest.mark.arm64]),
     pytest.param(0, 100, marks=pytest.mark.soak)])
 def test_generations_with_a_busy_disk_and_a_sleeper_on_each_cpu(vmm, tmp_path, moves, generations):
@@ -144,9 +148,13 @@ def taps():
 
 
 @pytest.mark.lab
+@needs(default_guest)
 def test_diffs_with_every_device_busy_and_clones_with_devices_of_their_own(vmm, tmp_path, taps):
     def run(vm, script):
         return vm.control("exec", "--wait", "4m", "--", "sh", "-c", script).stdout
+
+    def operations(vm):
+        return [device["operations"] for device in stats(vm)["devices"]]
 
     def devices(n):
         return ["--disk", new_disk(tmp_path / f"disk{n}"), "--net", f"tap={taps[n]}",
@@ -167,22 +175,26 @@ def test_diffs_with_every_device_busy_and_clones_with_devices_of_their_own(vmm, 
     loads[-1].send("a line that comes by vsock\n" * 2000)
     vm.control("snapshot", chain[0])
     for base, diff in zip(chain, chain[1:]):
+        before = operations(vm)
+        Api(vm.api_sock).patch("/balloon", amount_mib=2 * chain.index(diff))
         run(vm, "head -c 8000000 /dev/zero >/freed; rm /freed")
+        wait_until(lambda: all(map(operator.gt, operations(vm), before)), what="every device")
         if diff == chain[-1]:
             vm.control("pause")
         vm.control("snapshot", diff, "--diff", base)
     vm.control("snapshot", tmp_path / "full")
     assert all(load.running for load in loads)
     vm.close()
+    # The clones go on pinging this address. Answers would queue for the dead tap, fill the one
+    # socket that the host's kernel has for ICMP, and so cost the clones' own pings their answers.
+    subprocess.run(["ip", "address", "flush", "dev", taps[0]], check=True)
     assert differing_pages(tmp_path / "full", chain) == []
 
     assert [device["id"] for device in vmm.json("inspect", chain[2])["devices"]] == [
         "disk0", "net0", "vsock", "rng", "balloon"]
     assert "give --disk or --same-paths" in vmm("restore", chain[2], check=False).stderr
     for n, clone in [(n, vmm.restore(chain[2], *devices(n))) for n in (1, 2)]:
-        # A link that has just come up may lose a packet, but a stuck device loses them all.
-        run(clone, f"ip address add 10.77.{n}.2/24 dev eth0 && "
-                   f"until ping -c 1 -W 3 10.77.{n}.1; do :; done && "
+        run(clone, f"ip address add 10.77.{n}.2/24 dev eth0 && ping -c 1 -w 60 10.77.{n}.1 && "
                    f"echo clone {n} | dd of=/dev/vda bs=64k seek=1 conv=fsync && "
                    "head -c 999 /dev/hwrng >/dev/null")
         assert re.findall(rb"clone \d", (tmp_path / f"disk{n}").read_bytes()) == [b"clone %d" % n]
@@ -202,14 +214,6 @@ def test_clones_draw_different_random_bytes(vmm, tmp_path):
             drawn.add(shell(clone, draw))
             wait_until(lambda: shell(clone, FORKS) == "1")
     assert len(drawn) == len(LOADS)
-
-
-def waiting_faults(pid):
-    counts = [0]
-    for path in Path(f"/proc/{pid}/fdinfo").iterdir():
-        with contextlib.suppress(OSError):
-            counts += map(int, re.findall(r"^pending:\s+(\d+)", path.read_text(), re.MULTILINE))
-    return max(counts)
 
 
 @pytest.mark.lab
