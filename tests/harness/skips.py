@@ -5,6 +5,8 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from .host import boots_linux
+
 
 def _not_root() -> bool:
     return os.geteuid() != 0
@@ -20,6 +22,7 @@ _EXPECTED: list[tuple[str, str, Callable[[], bool]]] = [
     ("test_aging.py::*", "--user needs root", _not_root),
     ("test_packages.py::*", "needs root", _not_root),
     ("test_migrate.py::test_split_huge_pages_are_mended", "no transparent huge", _no_huge_pages),
+    ("test_exit_mode.py::*_under_shadow_paging", "two-dimensional paging", boots_linux),
     ("tsan/library_test::a_foreign_sigbus_*", "ThreadSanitizer holds signals", lambda: True),
 ]
 

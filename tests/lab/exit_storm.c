@@ -1,7 +1,7 @@
 /*
  * exit_storm SECONDS: takes timer interrupts while a guest does nothing but exit, with no monitor.
  *
- * QEMU's emulation of AMD-V can lose an interrupt that arrives during an exit; see host.py.
+ * QEMU's emulation of AMD-V can lose an interrupt that arrives as it enters the guest; see host.py.
  */
 #include <err.h>
 #include <fcntl.h>
@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -39,11 +40,17 @@ int main(int argc, char **argv)
     int kvm = must(open("/dev/kvm", O_RDWR | O_CLOEXEC), "/dev/kvm");
     int vm = must(ioctl(kvm, KVM_CREATE_VM, 0), "KVM_CREATE_VM");
     static int vcpu;
+    struct kvm_run *shared;
     pthread_t thread;
     long wakes = 0;
 
     must(ioctl(vm, KVM_SET_USER_MEMORY_REGION, &slot), "KVM_SET_USER_MEMORY_REGION");
     vcpu = must(ioctl(vm, KVM_CREATE_VCPU, 0), "KVM_CREATE_VCPU");
+    shared = mmap(NULL, PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, vcpu, 0);
+    if (shared == MAP_FAILED)
+        err(1, "mmap");
+    /* The guest keeps interrupts off, so KVM sets V_IRQ for every entry. */
+    shared->request_interrupt_window = 1;
     if (argc != 2 || pthread_create(&thread, NULL, run, &vcpu))
         errx(2, "usage: exit_storm SECONDS");
     for (time_t end = time(NULL) + strtol(argv[1], NULL, 10); time(NULL) < end; wakes++)

@@ -27,9 +27,9 @@ _HERE = Path(__file__).parent
 _VIRTIOFSD = "/usr/lib/qemu/virtiofsd"
 _BOOT_LIMIT_S = 300
 _SILENCE_LIMIT_S = 60  # a living lab sends heartbeats
-# At each exit from a guest, QEMU's AMD-V updates the CPU's pending requests without its lock
-# (do_vmexit in svm_helper.c), and so can erase the notice of an interrupt. If that was the timer's,
-# the lab stands still until any other interrupt arrives. So a quiet lab is sent one this often.
+# When it enters a guest with V_IRQ set, QEMU's AMD-V updates the CPU's pending requests without its
+# lock (helper_vmrun), and so can erase the notice of an interrupt. If that was the timer's, the lab
+# stands still until any other interrupt arrives. So a quiet lab is sent one this often.
 _PROD_S = 0.1
 _DIE_WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"]
 _FRAME = struct.Struct("<II")  # see relay.c
@@ -69,7 +69,6 @@ class Lab:
     memory_mib: int = 4096
     cpu: str = ""  # one of QEMU's models, with any flags; by default the board's
     icount: bool = False  # time is a count of instructions, and idle time is skipped
-    prod: bool = True  # see _PROD_S
 
     def flags(self) -> list[str]:
         """What makes `./dev lab` boot this lab."""
@@ -127,7 +126,7 @@ class Lab:
                 "-device", "virtserialport,chardev=output,nr=2,name=output"])
             for passed_on in ends:
                 passed_on.close()
-            status = _relay(_frames(outward, self.prod and not self.icount), inward, stdin,
+            status = _relay(_frames(outward, not self.icount), inward, stdin,
                             stdout or sys.stdout.buffer, stderr or sys.stderr.buffer)
             last_words = log.read().decode(errors="replace").splitlines()[-60:]
             if status is None:
