@@ -98,6 +98,7 @@ def saved_cpu(path: Path) -> Cpu:
     else:
         vcpu = state["VCPU"]
         msrs = vcpu[_XSAVE_OFFSET + 4 + struct.unpack_from("<I", vcpu, _XSAVE_OFFSET)[0] + 12:]
-        capabilities = dict(struct.iter_unpack("<IQ", msrs)).get(_ARCH_CAPABILITIES, 0)
+        capabilities = next((value for index, value in struct.iter_unpack("<IQ", msrs)
+                             if index == _ARCH_CAPABILITIES), 0)
     return Cpu(_cpuid(shape["CPUM"][8:], "<7I"), capabilities,
                struct.unpack_from("<I", shape["CPUM"])[0])

@@ -22,6 +22,7 @@ def needs(function: Callable[[], object]) -> pytest.MarkDecorator:
     """Marks a test for which `function` is first called outside the lab, once in a run.
 
     The lab has no network, and compiles slowly. It can read the cache and the build folder.
+    The runner imports `function`, so it cannot be in a test file.
     """
     return pytest.mark.needs.with_args(function)
 

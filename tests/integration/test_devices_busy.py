@@ -118,7 +118,7 @@ def test_disk_tcp_and_vsock_carry_on(vmm, tmp_path, how, moves, cpus):
             assert "fio failed" not in vm.stdout
 
         vm = vmm.run(*linux_args(SCRIPT, modules=MODULES, files=streams()), "--cpus", cpus,
-                     "--memory", "160M", *host(0))
+                     *host(0))
         vm.expect("started\n")
         see_the_disk_change()
         echoes = [Echo(lambda: socket.create_connection((GUEST_IP, 7), TIMEOUT_S), False),

@@ -21,6 +21,7 @@ def missing(words, text):
     return [word for word in words if not re.search(rf"(?<![\w-]){word}(?![\w-])", text)]
 
 
+@pytest.mark.no_kvm
 def test_the_manual_has_every_command_and_flag(flags):
     for command, names in flags.items():
         page = {"firecracker": "api", "stress": "stress"}.get(command, "cli")
@@ -28,6 +29,7 @@ def test_the_manual_has_every_command_and_flag(flags):
         assert not missing([command, *names], text), command
 
 
+@pytest.mark.no_kvm
 def test_so_has_the_manual_page(flags):
     page = re.sub(r"\\f.", "", (CHECKOUT / "vmm/cli/vmm.1").read_text()).replace(r"\-", "-")
     assert not missing([f"vmm {command}" for command in flags if command != "firecracker"], page)

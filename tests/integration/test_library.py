@@ -49,12 +49,12 @@ def test_the_libraries_export_the_header_and_nothing_else():
 
 @pytest.mark.outside
 def test_the_library_keeps_to_itself():
-    """No exit, stdio, environment, signal handlers or writable globals."""
+    """No exit, stdio, environment, signal handlers or writable globals, but for lookup.c's."""
     used = set(re.findall(r" U (\w+)", sh("nm", "-D", installed("libvmm.so"))))
     assert not used & {"exit", "_exit", "abort", "__assert_fail", "getenv", "printf", "puts",
                        "stderr", "stdout", "perror", "sigaction", "signal", "fork", "system"}
     table = sh("objdump", "-t", installed("libvmm.a"))
-    assert not re.findall(r" O \.(?:bss|data|data\.rel|data\.rel\.local)\t.*", table)
+    assert re.findall(r" O \.(?:bss|data|data\.rel|data\.rel\.local)\t\w+ (.*)", table) == ["kept"]
 
 
 @pytest.mark.outside

@@ -210,9 +210,9 @@ def test_split_huge_pages_are_mended(vmm):
     wait_until(lambda: huge_bytes(target) >= 28 * MIB)
 
 
-@pytest.mark.no_kvm
 # ---- Keys and strangers ----
 
+@pytest.mark.no_kvm
 def test_keygen_makes_private_keys_and_overwrites_nothing(vmm):
     key = make_key(vmm)
     text = key.read_text()

@@ -19,7 +19,7 @@ from lab.debian import foreign_root
 from lab.host import Lab
 from lab.paths import ARCH
 from lab.slots import lab_slots
-from runner.build import build
+from runner.build import build_for_labs
 
 LIMIT_S = 1500
 pytestmark = [pytest.mark.outside, pytest.mark.slow, pytest.mark.timeout(2 * LIMIT_S)]
@@ -42,11 +42,6 @@ while read -r word; do
         $(grep -m1 -E '^(flags|Features)' /proc/cpuinfo) end
 done
 """
-
-
-def build_both():
-    for arch in ("amd64", "arm64"):
-        build(arch)
 
 
 class Host:
@@ -147,7 +142,7 @@ def arm64(**fields):
     return Lab("arm64", memory_mib=1024, **fields)
 
 
-@needs(build_both)
+@needs(build_for_labs)
 def test_two_x86_models(tmp_path):
     """The older one has 3DNow!, and no XSAVE."""
     with two_hosts([x86(cpu="EPYC"), x86(cpu="phenom")], tmp_path) as (hosts, cpus, baseline):
@@ -159,7 +154,7 @@ def test_two_x86_models(tmp_path):
         assert "popcnt" in seen and not seen & (new ^ old)
 
 
-@needs(build_both)
+@needs(build_for_labs)
 def test_two_arm64_models(tmp_path):
     """Only the latest kernel lets a guest keep its MIDR."""
     labs = [arm64(kernel="latest", cpu=cpu) for cpu in ("neoverse-n1", "cortex-a76")]
@@ -169,7 +164,7 @@ def test_two_arm64_models(tmp_path):
         assert "asimd" in there_and_back(*hosts, "arm64", tmp_path, baseline)
 
 
-@needs(build_both)
+@needs(build_for_labs)
 @pytest.mark.parametrize("lab", [x86, arm64])
 def test_from_the_stable_kernel_to_the_latest_and_back(tmp_path, lab):
     with two_hosts([lab(), lab(kernel="latest")], tmp_path) as (hosts, _, baseline):

@@ -17,17 +17,13 @@ from harness.placement import needs
 from harness.released import released_vmm
 from harness.snapshots import MIB, PAGE_BYTES, ask
 from lab.host import Lab
-from runner.build import build
+from runner.build import build_for_labs
 
 FIXTURES = CHECKOUT / "tests/fixtures/snapshots"
 FOLDERS = sorted(path.parent for path in FIXTURES.glob("*/diff.gz"))
 MACHINE = os.uname().machine.replace("aarch64", "arm64")
 # Its TSC counts instructions, so it has the same rate on every machine. arm64's is the usual lab.
 X86_LAB = Lab("amd64", cpu="EPYC", icount=True, memory_mib=512)
-
-
-def build_for_x86():
-    build("amd64")
 
 
 def copy_of(folder, tmp_path):
@@ -62,7 +58,7 @@ def test_every_fixture_is_verified_on_any_host(vmm):
 
 
 @pytest.mark.outside
-@needs(build_for_x86)
+@needs(build_for_labs)
 def test_the_x86_fixture_is_restored_in_the_lab_that_made_it(tmp_path):
     script = ('cd "$1" && printf q | "$0" restore base.gz --disk disk && '
               'printf vq | "$0" restore diff.gz --disk disk')

@@ -75,3 +75,8 @@ def build_fuzzers() -> Path:
     # Clang leaves a sanitizer's runtime out of shared libraries, hence b_lundef.
     return _build(CHECKOUT / "build-fuzz", ["-Dfuzz=true", "-Db_lundef=false"],
                   "ccache clang" if shutil.which("ccache") else "clang")
+
+
+def build_for_labs() -> None:
+    for arch in _CPU_FAMILY:
+        build(arch)

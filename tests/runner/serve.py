@@ -68,5 +68,5 @@ class _Server:
 
 
 if __name__ == "__main__":
-    pytest.main(["-qq", "--no-header", "--no-summary", "--disable-warnings", *sys.argv[1:]],
-                plugins=[_Server()])
+    pytest.main(["-qq", "--no-header", "--no-summary", "--disable-warnings",
+                 "-o", "console_output_style=classic", *sys.argv[1:]], plugins=[_Server()])

@@ -309,8 +309,7 @@ static void run_seeds(enum pager_backing backing, bool prefilled)
     }
 }
 
-/* ---- The narrowest races, made to happen: one thread is stopped inside its claim on a page. ----
- */
+/* ---- The narrowest races, made to happen: a thread is stopped inside its claim. ---- */
 
 #define CONTESTED_PAGE 5
 
@@ -321,7 +320,7 @@ static struct {
     struct thread thread;
     int (*save)(struct page_sink *, uint64_t, uint64_t, const uint8_t *, struct vmm_error *);
     int (*fetch)(struct page_source *, struct page_fetch *, struct vmm_error *);
-    atomic_bool met;
+    atomic_bool met, started;
     uint64_t evicted_pages;
 } duel;
 
@@ -330,6 +329,7 @@ static void await_rival(void)
     if (atomic_exchange(&duel.met, true) ||
         thread_start(&duel.thread, NULL, THREAD_CONTROL, "rival", duel.rival, NULL, NULL))
         return;
+    duel.started = true;
     while (!(table_load(&duel.rig->pager->table, CONTESTED_PAGE) & duel.sign))
         usleep(100);
 }
@@ -361,12 +361,12 @@ static void begin_duel(void (*rival)(void *), uint32_t sign)
 {
     duel.rival = rival;
     duel.sign = sign;
-    duel.met = false;
+    duel.met = duel.started = false;
 }
 
 static void end_duel(void)
 {
-    assert_true(duel.met);
+    assert_true(duel.started);
     thread_join(&duel.thread);
 }
 

@@ -2,7 +2,6 @@
 #include "vmm/migrate/migrate.h"
 
 #include "vmm/lib/handle.h"
-#include "vmm/machine/sandbox/sandbox.h"
 #include "vmm/migrate/address.h"
 #include "vmm/migrate/key.h"
 #include "vmm/migrate/lookup.h"
@@ -49,7 +48,7 @@ int vmm_job_get_address(struct vmm_job *job, char *address, size_t capacity, str
 
 int vmm_job_recover(struct vmm_job *job, const char *address, struct vmm_error *err)
 {
-    int ret = prepare_for_name(address, sandbox_is_in_use(), err);
+    int ret = prepare_for_name(address, job_is_sandboxed(job), err);
 
     return ret ? ret : migrate_recover(job, address, err);
 }

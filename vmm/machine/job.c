@@ -10,6 +10,7 @@ struct vmm_job {
     struct thread thread;
     atomic_uint references;
     uint64_t start_ns;
+    bool sandboxed;
 
     pthread_mutex_t lock;
     pthread_cond_t ended;
@@ -146,6 +147,7 @@ int job_start(struct machine *machine, const struct job_ops *ops, void *context,
         return error_no_memory(err);
     job->ops = ops;
     job->machine = machine;
+    job->sandboxed = machine->config.sandbox;
     job->references = 1;
     job->start_ns = monotonic_ns();
     job->context = context;
@@ -182,6 +184,11 @@ void job_abort(struct machine *machine)
         job->ops->abort(job->context);
     pthread_mutex_unlock(&job->lock);
     job_put(job);
+}
+
+bool job_is_sandboxed(const struct vmm_job *job)
+{
+    return job->sandboxed;
 }
 
 void job_set_phase(struct vmm_job *job, const char *phase)

@@ -30,6 +30,7 @@ int job_start(struct machine *machine, const struct job_ops *ops, void *context,
 void job_get(struct vmm_job *job);
 void job_put(struct vmm_job *job);
 
+bool job_is_sandboxed(const struct vmm_job *job);
 void job_set_phase(struct vmm_job *job, const char *phase);
 void job_get_status(struct vmm_job *job, struct vmm_job_status *status);
 int job_wait(struct vmm_job *job, uint64_t deadline_ns, struct vmm_error *err);

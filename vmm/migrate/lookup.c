@@ -21,6 +21,7 @@ struct lookup {
     char host[NI_MAXHOST];
 };
 
+/* The library's only writable global: vmm_confine_thread() comes before any VM. */
 static struct {
     pthread_mutex_t lock; /* held to start the thread, and for a whole handover */
     pid_t process;        /* that has the thread; a forked child does not */

@@ -1,14 +1,11 @@
 #include "vmm/machine/sandbox/sandbox.h"
 
 #include <linux/seccomp.h>
-#include <stdatomic.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "vmm/machine/sandbox/filters.h"
-
-static atomic_bool in_use;
 
 int sandbox_confine(enum thread_role role, struct vmm_error *err)
 {
@@ -24,13 +21,7 @@ int sandbox_confine(enum thread_role role, struct vmm_error *err)
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0 ||
         syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program) < 0)
         return error_errno(err, "cannot turn the sandbox on (it needs a kernel with seccomp)");
-    in_use = true;
     return 0;
-}
-
-bool sandbox_is_in_use(void)
-{
-    return in_use;
 }
 
 const char *sandbox_call_name(int number)

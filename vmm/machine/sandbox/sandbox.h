@@ -9,8 +9,5 @@
  */
 int sandbox_confine(enum thread_role role, struct vmm_error *err);
 
-/* Whether any thread of the process has been confined. */
-bool sandbox_is_in_use(void);
-
 /* NULL if unknown. Safe in a signal handler. */
 const char *sandbox_call_name(int number);
