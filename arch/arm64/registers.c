@@ -6,6 +6,8 @@
 
 #define MAX_REGISTER_BYTES 16 /* without SVE */
 #define PHYSICAL_COUNTER   ARM64_SYS_REG(3, 3, 14, 0, 1)
+/* What KVM resets a register to where the architecture gives it no value. */
+#define NEVER_WRITTEN UINT64_C(0x1de7ec7edbadc0de)
 
 int register_get(struct vcpu *vcpu, uint64_t id, void *value, struct vmm_error *err)
 {
@@ -31,7 +33,8 @@ static int require(struct vcpu *vcpu, uint64_t id, const uint64_t value[2], stru
     if (!register_set(vcpu, id, value, NULL))
         return 0;
     exists = !register_get(vcpu, id, own, NULL);
-    if (memcmp(own, value, sizeof(own)) == 0)
+    /* Older kernels list registers of features that the guest does not have, such as PIRE0_EL1. */
+    if (memcmp(own, value, sizeof(own)) == 0 || (!exists && value[0] == NEVER_WRITTEN))
         return 0;
     identity_name(id, name);
     if (!exists)

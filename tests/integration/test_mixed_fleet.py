@@ -110,7 +110,11 @@ def refusal(source, target):
     assert json.loads(re.search(r"(?s)\{.*\}", output)[0])["downtime_ms"] == 0
     assert " bad=0 " in source.ask("plain", "v", "^verify .* bad=[0-9]+ ")
     source("vmm stop plain")
-    return re.search("this host lacks: (.*?);", output)[1].split(", ")
+    named, more = re.search(r"host lacks: (.*?)(?: and (\d+) more in its log)?;", output).groups()
+    log = target.expect("plain", "also lacks: .*") if more else ""
+    logged = [name for line in re.findall("also lacks: (.*)", log) for name in line.split(", ")]
+    assert len(logged) == int(more or 0)
+    return named.split(", ") + logged
 
 
 def there_and_back(first, second, arch, tmp_path, baseline):

@@ -18,6 +18,7 @@ _PACKAGES = """base-files bash binutils busybox-static coreutils cpio dash diffu
 _ENTER = """
     root=$1 checkout=$2 cache=$3 scratch=$4
     shift 4
+    mount --bind "$root" "$root" # unshare needs / to be a mount
     for folder in /dev /proc /sys "$checkout" "$cache" "$scratch"; do
         mkdir -p "$root$folder"
         mount --rbind "$folder" "$root$folder"

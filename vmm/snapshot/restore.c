@@ -152,8 +152,8 @@ static int check_options(const struct machine *machine, const struct vmm_restore
         (backend == VMM_BACKEND_MEMFD || backend == VMM_BACKEND_HUGETLB))
         return error_set(err, EINVAL,
                          "a mapped snapshot is its own memory backend; load it lazily or eagerly");
-    if (machine->paging.exits && (options->uffd_socket || options->load != VMM_LOAD_LAZY))
-        return error_set(err, EINVAL, "exit mode applies only to a lazy load through vmm's pager");
+    if (machine->paging.exits && (options->uffd_socket || options->load == VMM_LOAD_MAP))
+        return error_set(err, EINVAL, "exit mode applies only to a lazy load or an eager one");
     return 0;
 }
 
