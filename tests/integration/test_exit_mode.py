@@ -72,8 +72,8 @@ def test_linux_moves_and_is_restored_with_exits(vmm, tmp_path):
 @pytest.mark.linux
 @pytest.mark.x86
 @pytest.mark.slow
-def test_ptp_kvm_gives_no_time_while_its_page_has_a_marker(vmm, tmp_path):
-    """The limit that docs/cpus.md describes, and both ways around it."""
+def test_ptp_kvm_tells_the_time_after_a_restore(vmm, tmp_path):
+    """KVM cannot write to a poisoned page, so this depends on the guest touching it first."""
     def read_clock(vm):
         before = int(time.time())
         vm.send("\n")
@@ -86,9 +86,9 @@ def test_ptp_kvm_gives_no_time_while_its_page_has_a_marker(vmm, tmp_path):
     vm.expect(r"^ptp \d+\n")
     vm.control("snapshot", tmp_path / "snapshot")
     vm.control("stop")
-    for args, works in (((), True), ((*EXITS, "--load", "eager"), True), (EXITS, False)):
+    for args in ((), (*EXITS, "--load", "eager"), EXITS):
         with vmm.restore(tmp_path / "snapshot", "--no-prefetch", *args) as vm:
-            assert read_clock(vm) == works, args
+            assert read_clock(vm), args
 
 
 @pytest.mark.arm64

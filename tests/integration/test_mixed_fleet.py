@@ -155,7 +155,8 @@ def test_two_x86_models(tmp_path):
         assert set(refusal(*hosts)) == new - old
         assert set(refusal(*reversed(hosts))) == old - new
         seen = there_and_back(*hosts, "amd64", tmp_path, baseline)
-        assert "popcnt" in seen and not seen & (new ^ old)
+        # Linux lists 3dnowprefetch for every 64-bit AMD CPU, whatever CPUID says.
+        assert "popcnt" in seen and seen & (new ^ old) <= {"3dnowprefetch"}
 
 
 @needs(build_for_labs)

@@ -33,7 +33,7 @@ class Namespace:
         vmm.adopt(holder)
         holder.expect("ready")
         self.vmm = vmm
-        self.enter = ["nsenter", f"--target={holder.pid}", "--mount", "--net",
+        self.enter = ["nsenter", f"--target={holder.pid}", "--mount", "--net", "--root",
                       *(["--user", "--preserve-credentials"] if as_root else []),
                       "env", f"LD_LIBRARY_PATH={MODULES}"]
 
