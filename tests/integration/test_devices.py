@@ -177,7 +177,7 @@ def test_vsock_through_pauses_and_saves_under_churn(vmm, tmp_path, saves):
 @pytest.mark.linux
 @pytest.mark.x86
 @pytest.mark.parametrize("options", [
-    pytest.param(WITHOUT_UDEV, id="trimmed"),
+    pytest.param(WITHOUT_UDEV, id="trimmed", marks=pytest.mark.slow),
     pytest.param("systemd.default_device_timeout_sec=0", id="whole", marks=pytest.mark.soak)])
 def test_a_debian_root_disk_boots_to_a_login_and_powers_off_clean(vmm, debian_disk, options):
     # Debian's kernel has the virtio drivers as modules, so it needs an initramfs to find the disk.

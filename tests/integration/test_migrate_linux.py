@@ -73,8 +73,9 @@ def chain(vmm, hops):
 
 
 @pytest.mark.timeout(1800)
-def test_ten_chained_postcopies(vmm):
-    assert chain(vmm, [["postcopy"]] * 9 + [["postcopy", "--faults", "exit"]]) > 0
+@pytest.mark.parametrize("count", [3, pytest.param(10, marks=pytest.mark.slow)])
+def test_chained_postcopies(vmm, count):
+    assert chain(vmm, [["postcopy"]] * (count - 1) + [["postcopy", "--faults", "exit"]]) > 0
 
 
 @pytest.mark.soak

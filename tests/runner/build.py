@@ -68,12 +68,13 @@ def build(arch: str = ARCH) -> Path:
 
 
 def build_tsan() -> Path:
-    return _build(TSAN_DIR, ["-Db_sanitize=thread"])
+    return _build(TSAN_DIR, ["-Db_sanitize=thread", "-Doptimization=1"])
 
 
 def build_fuzzers() -> Path:
     # Clang leaves a sanitizer's runtime out of shared libraries, hence b_lundef.
-    return _build(CHECKOUT / "build-fuzz", ["-Dfuzz=true", "-Db_lundef=false"],
+    return _build(CHECKOUT / "build-fuzz",
+                  ["-Dfuzz=true", "-Db_lundef=false", "-Doptimization=1"],
                   "ccache clang" if shutil.which("ccache") else "clang")
 
 
