@@ -93,7 +93,6 @@ static uint64_t faulting_gpa;
 int ioctl(int fd, unsigned long request, ...)
 {
     struct kvm_run *run = request == KVM_RUN ? atomic_exchange(&faulting_run, NULL) : NULL;
-    const uint64_t fault[] = {0, faulting_gpa, 4096};
     void *argument;
     va_list rest;
 
@@ -103,7 +102,7 @@ int ioctl(int fd, unsigned long request, ...)
     if (!run)
         return (int)syscall(SYS_ioctl, fd, request, argument);
     run->exit_reason = KVM_EXIT_MEMORY_FAULT;
-    memcpy(run->padding, fault, sizeof(fault));
+    memcpy(run->padding, ((uint64_t[]){0, faulting_gpa, 4096}), 3 * sizeof(uint64_t));
     errno = EFAULT;
     return -1;
 }

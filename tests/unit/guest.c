@@ -24,7 +24,7 @@ void guest_create(struct guest *guest, const struct vmm_config *given)
     console = (struct vmm_console){ends[1], ends[1]};
     config.size = sizeof(config);
     config.console = &console;
-    config.sandbox = true;
+    config.sandbox = SANDBOXED;
     assert_ok(vmm_create(&config, &guest->vm, &error));
     close(ends[1]);
     guest->console_fd = ends[0];

@@ -5,6 +5,13 @@
 #include "vmm/base/util.h"
 #include "vmm/lib/handle.h"
 
+/* ThreadSanitizer opens files to report a race, and hangs if a filter stops it. */
+#ifdef __SANITIZE_THREAD__
+#define SANDBOXED false
+#else
+#define SANDBOXED true
+#endif
+
 #define GUEST_TIMEOUT_MS 60000
 
 struct guest {

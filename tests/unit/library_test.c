@@ -135,7 +135,7 @@ static void a_foreign_sigbus_reaches_the_program(UNUSED void **state)
 /* Ends the VM at a different stage each time: empty, failed, paused, running, or by itself. */
 static void cycle(int round)
 {
-    struct vmm_config config = {.size = sizeof(config), .sandbox = true};
+    struct vmm_config config = {.size = sizeof(config), .sandbox = SANDBOXED};
     struct vmm_boot boot = {.size = sizeof(boot), .builtin = "hello", .memory_bytes = 8 * MIB};
     struct vmm_error error;
     struct vmm *vm;
