@@ -5,25 +5,13 @@
 #include <sys/ioctl.h>
 
 #include "arch/x86/x86.h"
+#include "tests/unit/reopen.h"
 
 #define XSAVE_XMM_OFFSET    160
 #define XSAVE_HEADER_OFFSET 512
 #define XSAVE_YMM_OFFSET    576
 #define VECTOR_BYTES        256
 #define X87_SSE_AVX         7
-
-static struct state *reopen(struct state *written)
-{
-    struct vmm_error error;
-    struct state *state;
-    const void *data;
-    size_t length;
-
-    assert_ok(state_encode(written, &data, &length, &error));
-    assert_ok(state_parse(data, length, &state, &error));
-    state_free(written);
-    return state;
-}
 
 static struct state *shape_of(struct guest *guest)
 {

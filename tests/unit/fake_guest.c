@@ -2,21 +2,9 @@
 #include "tests/unit/fake_guest.h"
 
 #include "guest/builtin.h"
+#include "tests/unit/reopen.h"
 
 #define MEMORY_BYTES (4 * MIB)
-
-struct state *fake_reopen(struct state *written)
-{
-    struct vmm_error error;
-    struct state *state;
-    const void *data;
-    size_t length;
-
-    assert_ok(state_encode(written, &data, &length, &error));
-    assert_ok(state_parse(data, length, &state, &error));
-    state_free(written);
-    return state;
-}
 
 static int create(struct fake_guest *guest, struct state *shape, struct vmm_error *err)
 {
@@ -48,7 +36,7 @@ int fake_boot(struct fake_guest *guest, struct vmm_error *err)
 
 int fake_assemble(struct fake_guest *guest, struct state *shape, struct vmm_error *err)
 {
-    struct state *readable = fake_reopen(shape);
+    struct state *readable = reopen(shape);
     int ret = create(guest, readable, err);
 
     if (!ret)
@@ -71,7 +59,7 @@ int fake_save(struct fake_guest *guest, struct state **state, struct vmm_error *
     struct state *written = state_new();
     int ret = arch_save(guest->vm, written, err);
 
-    *state = fake_reopen(written);
+    *state = reopen(written);
     return ret;
 }
 

@@ -28,6 +28,3 @@ void fake_end(struct fake_guest *guest);
 
 /* What CPUID tells the guest; zeros for a leaf that it does not have. */
 struct kvm_cpuid_entry2 fake_cpuid(struct fake_guest *guest, uint32_t leaf, uint32_t subleaf);
-
-/* Turns a state that has been written into one that can be read. */
-struct state *fake_reopen(struct state *written);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "devices/net/tap.h"
+#include "tests/unit/reopen.h"
 
 #define IMAGE_BYTES  MIB
 #define SETTLE_TURNS 10000
@@ -166,18 +167,6 @@ int mock_create(struct mock *mock, struct vmm_error *err)
     int ret = devices_create(&mock->env, &mock->config, &mock->boot, NULL, &mock->devices, err);
 
     return ret ? ret : set_going(mock, err);
-}
-
-static struct state *reopen(struct state *written)
-{
-    struct state *state = NULL;
-    const void *data;
-    size_t length;
-
-    require(!state_encode(written, &data, &length, NULL) &&
-            !state_parse(data, length, &state, NULL));
-    state_free(written);
-    return state;
 }
 
 void mock_save(struct mock *mock, struct state **shape, struct state **state)
