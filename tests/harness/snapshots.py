@@ -70,7 +70,12 @@ def stopped_midway(vm: Vm, folder: Path, least_bytes: int) -> Iterator[Callable[
     libc, start_bytes = ctypes.CDLL(None), _written_bytes(vm.pid)
 
     def stopped() -> bool:
-        return bool(os.waitid(os.P_PID, vm.pid, os.WSTOPPED | os.WNOHANG))
+        # Not waitid(): a vCPU that waits for a page cannot stop, and its pager has stopped.
+        states = []
+        for thread in Path(f"/proc/{vm.pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                states.append((thread / "stat").read_text())
+        return all(") T " in state or "(vmm-vcpu" in state for state in states)
 
     def advance() -> int:
         while wait_until(stopped) and _written_bytes(vm.pid) - start_bytes < least_bytes:

@@ -1,6 +1,7 @@
 """Prints each result as it comes and what is taking long, and adds up the results."""
 
 import contextlib
+import re
 import threading
 import time
 from collections import defaultdict
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 _QUIET_S = 20
+_GIST_LINES = 4
 
 
 @dataclass
@@ -16,6 +18,13 @@ class _Group:
     failed: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     seconds: float = 0
+
+
+def _gist(problem: str) -> str:
+    """Where a check failed and why, for a reader who has only the end of the output."""
+    lines = problem.splitlines()
+    chosen = [line for line in lines if re.match(r"E  |\S+\.py:\d+: in test_", line)] or lines
+    return "".join(f"\n        {line[:160]}" for line in chosen[:_GIST_LINES])
 
 
 class Report:
@@ -66,7 +75,7 @@ class Report:
             if problem is None:
                 self._groups[group].passed += cases
             else:
-                self._groups[group].failed.append(name)
+                self._groups[group].failed.append(name + _gist(problem))
             self._line("ok" if problem is None else "FAILED", group, name, problem or "")
 
     def skip(self, group: str, name: str, reason: str) -> None:
