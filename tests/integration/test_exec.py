@@ -25,6 +25,17 @@ def start(vm, script):
     return vm.vmm.spawn("exec", vm.api_sock, "--", "sh", "-c", script)
 
 
+def clock_lead_s(vm):
+    """The least and the most by which the guest's clock can be ahead of the host's."""
+    client = start(vm, "echo up; read go; adjtimex")
+    client.expect("up\n")
+    before = time.time()
+    client.send("\n")
+    seconds, micros = client.expect(r"tv_sec: +(\d+)\n.*tv_usec: +(\d+)\n").groups()
+    guest_time = int(seconds) + int(micros) / 1e6
+    return guest_time - time.time(), guest_time - before
+
+
 @pytest.mark.no_kvm
 def test_the_script_makes_a_guest_with_additions(tmp_path):
     extra, folder = tmp_path / "my files", tmp_path / "new folder/guest"
@@ -108,6 +119,8 @@ def test_exec_in_a_guest_that_runs_moves_and_is_restored(vmm, guest, tmp_path):
     interrupted.kill()
     wait_until(lambda: shell(vm, "test -e /hung-up", check=False).returncode == 0)
 
+    # Not 0: until it has chosen a clock source Linux counts ticks, and a slow boot loses some.
+    least, most = clock_lead_s(vm)
     survivor = start(vm, "mkfifo /gate; echo up; cat /gate; echo unheard; touch /finished")
     survivor.expect("up\n")
     vm, _ = migrate(vm)
@@ -120,8 +133,8 @@ def test_exec_in_a_guest_that_runs_moves_and_is_restored(vmm, guest, tmp_path):
     vm.wait()
     time.sleep(3)
     vm = vmm.restore(tmp_path / "snapshot")
-    before = time.time()
-    assert before - 2 <= int(shell(vm, "date +%s").stdout) <= time.time() + 2
+    least_now, most_now = clock_lead_s(vm)
+    assert least_now - 1 <= most and least <= most_now + 1
 
     vm.send("echo $((6 * 7)); exit\n")
     vm.expect("^42\n")
