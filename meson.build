@@ -76,6 +76,7 @@ lib_deps = [
 program_sources = []
 program_deps = [dependency('threads'), libraries['jansson'], libraries['libmicrohttpd']]
 
+subdir('vmm/common')
 subdir('vmm/base')
 subdir('uffd')
 subdir('vmm/core')

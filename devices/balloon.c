@@ -106,9 +106,8 @@ static void serve_stats(struct balloon *balloon, struct queue *queue)
         virtio_serve_at(&balloon->virtio, due_ns);
         return;
     }
-    queue_push(queue, balloon->buffer_head, 0);
-    balloon->has_buffer = false;
-    queue->look_again = true;
+    balloon->has_buffer = !queue_push(queue, balloon->buffer_head, 0);
+    queue->look_again = !balloon->has_buffer;
 }
 
 /* The buffers are the free pages themselves. Holding them would fetch any that are absent. */

@@ -8,6 +8,7 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
 /* A terminal that polls as writable has room for this much. */
@@ -37,7 +38,7 @@ int console_open(struct console_end *end, int fd, int access, struct vmm_error *
         return 0; /* as nohup leaves stdin */
     if (can_reopen(&status)) {
         snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
-        end->fd = open(path, access | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+        end->fd = host_open_path(path, access | O_NONBLOCK);
         if (end->fd >= 0)
             return 0;
     }

@@ -73,9 +73,11 @@ static int create_virtio(struct devices *devices, const struct vmm_config *confi
     ret = boot ? specs_from_boot(specs, config, boot, err) : specs_code(specs, shape, err);
     if (!ret && !boot)
         ret = specs_match(specs, config, err);
+    if (!ret && specs->count && devices->env->paged)
+        ret = fetcher_create(devices->env, &devices->fetcher, err);
     for (uint32_t i = 0; !ret && i < specs->count; i++)
         ret = virtio_create(types[specs->list[i].kind], devices->env, &specs->list[i],
-                            &devices->virtio[i], err);
+                            devices->fetcher, &devices->virtio[i], err);
     return ret;
 }
 
@@ -112,6 +114,7 @@ void devices_destroy(struct devices *devices)
         return;
     for (size_t i = 0; i < ARRAY_SIZE(devices->virtio); i++)
         virtio_destroy(devices->virtio[i]);
+    fetcher_destroy(devices->fetcher);
     uart_destroy(devices->uart);
     loop_watch(devices->env->loop, &devices->wake, 0);
     close_fd(&devices->wake.fd);
@@ -163,6 +166,10 @@ static void code_all(void *opaque)
 
     if (!ret)
         ret = generation_code(&devices->generation, errand->state, errand->err);
+    pthread_mutex_lock(&devices->specs_lock);
+    for (uint32_t i = 0; !ret && i < devices->specs->count; i++)
+        ret = spec_code_changes(&devices->specs->list[i], errand->state, i, errand->err);
+    pthread_mutex_unlock(&devices->specs_lock);
     for (uint32_t i = 0; !ret && i < devices->specs->count; i++)
         ret = virtio_code(devices->virtio[i], errand->state, i, errand->err);
     errand->result = ret;
@@ -222,6 +229,16 @@ int devices_claim(struct devices *devices, struct vmm_error *err)
     /* Part of a claim is of no use here, and would keep a migration's source from going on. */
     if (ret)
         devices_release(devices, NULL);
+    return ret;
+}
+
+int devices_share(struct devices *devices, struct vmm_error *err)
+{
+    int ret = 0;
+
+    for (uint32_t i = 0; !ret && i < devices->specs->count; i++)
+        if (devices->virtio[i]->type->share)
+            ret = devices->virtio[i]->type->share(devices->virtio[i], err);
     return ret;
 }
 

@@ -46,7 +46,10 @@ void devices_halt(struct devices *devices);
 /* Takes what only one VM may have, such as image locks. Does nothing if it is held already. */
 int devices_claim(struct devices *devices, struct vmm_error *err);
 
-/* While paused: makes writes visible to another host, and gives up what devices_claim() took. */
+/* Makes the writes so far visible to another host. The guest may be running. */
+int devices_share(struct devices *devices, struct vmm_error *err);
+
+/* While paused: does that again, and gives up what devices_claim() took. */
 int devices_release(struct devices *devices, struct vmm_error *err);
 
 /* While paused. Neither touches guest memory; what waking needs is done after devices_resume(). */

@@ -1,8 +1,8 @@
 lib_sources += files(
   'balloon.c',
   'block/block.c',
-  'block/image.c',
   'block/io.c',
+  'block/raw.c',
   'console.c',
   'devices.c',
   'generation.c',
@@ -13,6 +13,7 @@ lib_sources += files(
   'settings.c',
   'spec.c',
   'uart.c',
+  'virtio/fetcher.c',
   'virtio/mmio.c',
   'virtio/queue.c',
   'virtio/virtio.c',

@@ -8,6 +8,7 @@
 struct devices {
     struct device_env *env;
     struct uart *uart;
+    struct fetcher *fetcher; /* or NULL */
     struct generation generation;
     struct loop_watch wake;
     atomic_bool resumed, halted;

@@ -12,7 +12,7 @@ struct change {
     struct virtio *device;
     uint64_t deadline_ns;
     bool done;
-    struct disk_image image;
+    struct disk *disk;
     const struct vmm_rate_limit *limits[DIRECTIONS];
     const uint64_t *target_bytes, *interval_ms;
 };
@@ -66,22 +66,22 @@ static void switch_image(void *opaque)
 {
     struct change *change = opaque;
 
-    change->done = block_switch(change->device, &change->image, change->deadline_ns);
+    change->done = block_switch(change->device, &change->disk, change->deadline_ns);
 }
 
 int devices_set_disk_path(struct devices *devices, const char *id, const char *path,
                           struct vmm_error *err)
 {
-    struct change change = {.image.fd = -1};
+    struct change change = {0};
     int ret = find(devices, VMM_DEVICE_DISK, id, &change.device, err);
     uint64_t capacity_bytes;
 
     if (!ret)
-        ret = block_prepare(change.device, path, &change.image, err);
-    capacity_bytes = change.image.size_bytes;
+        ret = block_prepare(change.device, path, &change.disk, err);
+    capacity_bytes = ret ? 0 : change.disk->size_bytes;
     if (!ret)
         ret = apply(&change, switch_image, err);
-    disk_image_close(&change.image);
+    disk_close(change.disk);
     if (ret)
         return ret;
     pthread_mutex_lock(&devices->specs_lock);
@@ -115,6 +115,8 @@ int devices_set_limits(struct devices *devices, enum vmm_device_kind kind, const
     for (int i = 0; !ret && i < DIRECTIONS; i++)
         if (change.limits[i])
             change.device->spec->limits[i] = *change.limits[i];
+    if (!ret)
+        change.device->spec->limits_changed = true;
     pthread_mutex_unlock(&devices->specs_lock);
     return ret;
 }

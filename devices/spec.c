@@ -95,10 +95,12 @@ static int name_latest(struct device_specs *specs, const char *id, size_t number
 }
 
 /* A saved limit stays unless the host gives another. */
-static void take_limit(struct vmm_rate_limit *to, const struct vmm_rate_limit *from)
+static void take_limit(struct device_spec *spec, enum direction direction,
+                       const struct vmm_rate_limit *from)
 {
-    if (!is_all_zero(from, sizeof(*from)))
-        *to = *from;
+    spec->limits_given[direction] = !is_all_zero(from, sizeof(*from));
+    if (spec->limits_given[direction])
+        spec->limits[direction] = *from;
 }
 
 static int take_disk(struct device_spec *spec, const struct vmm_disk *disk, struct vmm_error *err)
@@ -109,7 +111,7 @@ static int take_disk(struct device_spec *spec, const struct vmm_disk *disk, stru
     spec->read_only |= disk->read_only;
     spec->ignore_flush = disk->ignore_flush;
     spec->no_io_uring = disk->no_io_uring;
-    take_limit(&spec->limits[0], &disk->limit);
+    take_limit(spec, 0, &disk->limit);
     return spec_set_path(spec, disk->path, err);
 }
 
@@ -127,8 +129,8 @@ static int take_net(struct device_spec *spec, const struct vmm_net *net, struct 
             return error_set(err, EINVAL, "the VM's interface '%s' has MAC address %s, not %s",
                              spec->id, spec_describe(spec, text).mac, net->mac);
     }
-    take_limit(&spec->limits[DIRECTION_IN], &net->rx_limit);
-    take_limit(&spec->limits[DIRECTION_OUT], &net->tx_limit);
+    take_limit(spec, DIRECTION_IN, &net->rx_limit);
+    take_limit(spec, DIRECTION_OUT, &net->tx_limit);
     return spec_set_path(spec, net->tap, err);
 }
 
@@ -193,6 +195,30 @@ static void code_bucket(struct codec *codec, struct vmm_bucket *bucket)
     codec_u64(codec, &bucket->refill_ms);
 }
 
+static void code_limit(struct codec *codec, struct vmm_rate_limit *limit)
+{
+    code_bucket(codec, &limit->bytes);
+    code_bucket(codec, &limit->operations);
+}
+
+int spec_code_changes(struct device_spec *spec, struct state *state, uint32_t instance,
+                      struct vmm_error *err)
+{
+    if (state_reading(state) ? !state_has(state, "DLIM", instance) : !spec->limits_changed)
+        return 0;
+
+    struct codec *codec = state_begin(state, "DLIM", instance, 1);
+
+    for (int i = 0; i < DIRECTIONS; i++) {
+        struct vmm_rate_limit limit = spec->limits[i];
+
+        code_limit(codec, &limit);
+        if (!spec->limits_given[i])
+            spec->limits[i] = limit;
+    }
+    return state_end(state, err);
+}
+
 static void code_spec(struct codec *codec, struct device_spec *spec)
 {
     uint32_t kind = spec->kind;
@@ -204,10 +230,9 @@ static void code_spec(struct codec *codec, struct device_spec *spec)
     }
     codec_string(codec, spec->id, sizeof(spec->id));
     codec_string(codec, spec->path, sizeof(spec->path));
-    for (int i = 0; i < DIRECTIONS; i++) {
-        code_bucket(codec, &spec->limits[i].bytes);
-        code_bucket(codec, &spec->limits[i].operations);
-    }
+    for (int i = 0; i < DIRECTIONS; i++)
+        code_limit(codec, &spec->limits[i]);
+    spec->limits_changed = false;
     codec_u64(codec, &spec->capacity_bytes);
     codec_bool(codec, &spec->read_only);
     codec_bool(codec, &spec->ignore_flush);

@@ -25,6 +25,8 @@ struct device_spec {
     char id[SPEC_ID_BYTES];
     bool saved; /* it comes from a shape, so the host's file must fit it */
     struct vmm_rate_limit limits[DIRECTIONS];
+    bool limits_given[DIRECTIONS]; /* by this host, so that they outrank saved ones */
+    bool limits_changed;           /* since the shape was last saved */
     uint64_t capacity_bytes;
     bool read_only, ignore_flush, no_io_uring;
     uint8_t mac[ETH_ALEN];
@@ -45,6 +47,10 @@ int specs_from_boot(struct device_specs *specs, const struct vmm_config *config,
 
 /* Saves or loads. */
 int specs_code(struct device_specs *specs, struct state *shape, struct vmm_error *err);
+
+/* Saves or loads what has changed since the shape was saved, if anything has. */
+int spec_code_changes(struct device_spec *spec, struct state *state, uint32_t instance,
+                      struct vmm_error *err);
 
 /* Replaces the paths of loaded specs with those that `config` gives, and names any it lacks. */
 int specs_match(struct device_specs *specs, const struct vmm_config *config, struct vmm_error *err);

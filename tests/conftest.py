@@ -13,6 +13,7 @@ import pytest
 from harness import IN_LAB, Vmm, placement
 from harness.devices import root_disk
 from harness.skips import is_expected
+from harness.vm import threads_vmm
 
 _VMM = pytest.StashKey[Vmm]()
 
@@ -22,6 +23,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--all", action="store_true", help="run the slow tests too")
     parser.addoption("--only-in", default="", metavar="'ARCH KERNEL'", help="run in this lab")
     parser.addoption("--plan", type=Path, help="a JSON file to list the tests of each place in")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if marker := metafunc.definition.get_closest_marker("threads"):
+        on_threads = pytest.param("threads", marks=pytest.mark.on_threads)
+        metafunc.parametrize("vmm", [on_threads] if marker.args else ["kvm", on_threads],
+                             indirect=True)
 
 
 @pytest.hookimpl(trylast=True)
@@ -64,7 +72,7 @@ def tmp_path(tmp_path: Path) -> Iterator[Path]:
 @pytest.fixture
 def vmm(request: pytest.FixtureRequest) -> Iterator[Vmm]:
     """The executable under test. Whatever is started through it ends with the test."""
-    with Vmm() as executable:
+    with Vmm(threads_vmm() if getattr(request, "param", "") == "threads" else None) as executable:
         request.node.stash[_VMM] = executable
         yield executable
 

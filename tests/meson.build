@@ -24,6 +24,12 @@ test_support = static_library('test-support', support_sources,
 subdir('unit')
 subdir('fuzz')
 
+if not get_option('fuzz') and get_option('b_sanitize') == 'none'
+  subdir('threads')
+  executable('pager-alone', 'bench/pager_alone.c',
+    include_directories: includes, dependencies: lib_deps, link_with: internals)
+endif
+
 if not get_option('fuzz')
   executable('streams', 'lab/streams.c', link_args: ['-static', '-s'], override_options: 'b_sanitize=none')
   shared_library('nss_probe', 'integration/nss_probe.c', soversion: 2,

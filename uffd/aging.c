@@ -2,107 +2,90 @@
 #include <stdlib.h>
 
 #include "uffd/internal.h"
-#include "vmm/base/file.h"
 
-/* On success the caller has the aging lock, which keeps a capture from beginning. */
-static int enter(struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err)
-{
-    int ret = check_range(pager, first, count, err);
-
-    if (ret)
-        return ret;
-    pthread_mutex_lock(&pager->aging_lock);
-    if (!pager->aging_suspended && !pager->capture.sink)
-        return 0;
-    pthread_mutex_unlock(&pager->aging_lock);
-    return error_set(err, EBUSY, "aging waits while the VM is being saved or migrated");
-}
-
-static int leave(struct pager *pager, int ret)
-{
-    pthread_mutex_unlock(&pager->aging_lock);
-    return ret;
-}
+static const struct claim unheld = {PLACE_HERE, .refuse = UNIT_HOLDS};
 
 int pager_watch_start(struct pager *pager, struct vmm_error *err)
 {
     int ret;
 
-    if (pager->pagemap_fd < 0)
-        return error_set(err, ENOTSUP, "aging needs /proc/self/pagemap; mount /proc");
     pthread_mutex_lock(&pager->control_lock);
-    ret = protection_start(pager, err);
-    if (!ret && pager->config.backing != PAGER_MEMFD && !pager->rwp)
-        ret = error_set(err, ENOTSUP,
-                        "this memory cannot be aged page by page; use the memfd memory backend");
+    ret = queues_start(pager, CAN_WATCH, err);
     if (!ret) {
-        pager->watching = true;
+        pager->map.watched = true;
         ret = queues_register(pager, err);
-        pager->watching = !ret;
+        pager->map.watched = !ret;
     }
     pthread_mutex_unlock(&pager->control_lock);
     return ret;
 }
 
-static int error_not_watching(struct vmm_error *err)
+static int check_watched(const struct pager *pager, uint64_t first, uint64_t count,
+                         struct vmm_error *err)
 {
-    return error_set(err, EINVAL, "guest memory is not being watched");
+    if (!pager->map.watched)
+        return error_set(err, EINVAL, "guest memory is not being watched");
+    return pages_valid(pager, first, count) ? 0 : check_range(pager, first, count, err);
 }
 
-/* Neither way touches the contents, so neither needs a claim. */
-static int arm(struct pager *pager, struct span rest)
+static int hold_vcpus(const struct pager *pager, bool hold, struct vmm_error *err)
 {
-    int ret = 0;
+    return pager->map.ops->arms_stopped && pager->config.hold_vcpus
+               ? pager->config.hold_vcpus(pager->config.opaque, hold, err)
+               : 0;
+}
 
-    while (!ret && rest.first < rest.end) {
-        struct span part = within_stripe(pager, rest);
+/* Arming leaves the contents alone, so most backings need no claim. Absent pages keep their
+ * markers. */
+static int arm(struct pager *pager, struct span rest, struct vmm_error *err)
+{
+    const struct backing *ops = pager->map.ops;
+    int ret = hold_vcpus(pager, true, err);
 
-        ret = pager->rwp ? protect_span(pager, part, true) : backing_unmap(pager, part);
-        rest.first = part.end;
+    if (ret)
+        return ret;
+    for (struct span run; !ret && rest.first < rest.end;
+         rest.first = max_u64(run.end, run.first + 1)) {
+        run = (ops->arms_stopped ? within_block : within_stripe)(pager, rest);
+        run.end = ops->arms_stopped ? table_claim(&pager->table, run.first, run, unheld).end
+                                    : table_run_end(&pager->table, run, UNIT_PLACE, PLACE_HERE);
+        if (span_length(run))
+            ret = ops->arm(&pager->map, queue_of(pager, run.first)->fd, run);
+        if (ops->arms_stopped)
+            publish(pager, run, PLACE_HERE, PLACE_HERE, 0);
     }
-    return ret;
+    hold_vcpus(pager, false, NULL);
+    return ret ? error_code(err, ret, "cannot watch guest memory") : 0;
 }
 
 int pager_watch_arm(struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err)
 {
-    struct span rest = span_of(pager, first, count);
-    int ret = pager->watching ? enter(pager, first, count, err) : error_not_watching(err);
+    int ret = check_watched(pager, first, count, err);
 
-    if (ret)
-        return ret;
-    /* Absent pages keep their markers. */
-    while (!ret && rest.first < rest.end) {
-        struct span run = {rest.first, table_run_end(&pager->table, rest, UNIT_PLACE, PLACE_HERE)};
-
-        ret = arm(pager, run);
-        rest.first = run.end + 1;
-    }
-    return leave(pager, ret ? error_code(err, ret, "cannot watch guest memory") : 0);
+    return ret ? ret : arm(pager, span_of(pager, first, count), err);
 }
 
 int pager_watch_scan(struct pager *pager, uint64_t first, uint64_t count, uint64_t *accessed,
                      struct vmm_error *err)
 {
-    int ret = pager->watching ? enter(pager, first, count, err) : error_not_watching(err);
+    int ret = check_watched(pager, first, count, err);
 
-    if (ret)
-        return ret;
-    ret = backing_find_mapped(pager, span_of(pager, first, count), accessed);
-    return leave(pager, ret ? error_code(err, ret, "cannot read /proc/self/pagemap") : 0);
+    if (!ret &&
+        (ret = pager->map.ops->find_accessed(&pager->map, span_of(pager, first, count), accessed)))
+        ret = error_code(err, ret, "cannot read /proc/self/pagemap");
+    return ret;
 }
 
-static int use_store(struct pager *pager, struct page_store *store, struct vmm_error *err)
+int pager_use_store(struct pager *pager, struct page_store *store, struct vmm_error *err)
 {
     int ret;
 
     if (pager->store)
         return pager->store == store ? 0 : error_set(err, EINVAL, "a VM has only one cold store");
-    if (pager->config.backing == PAGER_HUGETLB)
-        return error_set(err, ENOTSUP, "hugetlb memory cannot be evicted");
-    if (pager->alias && !pager->outgoing && !(pager->outgoing = malloc(block_bytes(pager))))
-        return error_no_memory(err);
     pthread_mutex_lock(&pager->control_lock);
-    ret = protection_start(pager, err);
+    ret = queues_start(pager, CAN_EVICT, err);
+    if (!ret && !pager->outgoing && !(pager->outgoing = malloc(block_bytes(pager))))
+        ret = error_no_memory(err);
     if (!ret) {
         pager->store = store;
         ret = queues_register(pager, err);
@@ -113,102 +96,76 @@ static int use_store(struct pager *pager, struct page_store *store, struct vmm_e
     return ret;
 }
 
-/* Stores the pages set in `data` that are not zeros, and sets their bits in `stored`. */
-static int store_pages(struct pager *pager, struct span span, const uint8_t *view,
-                       const uint64_t *data, uint64_t *stored, struct vmm_error *err)
+struct eviction {
+    struct loan loan;
+    struct pager *pager;
+    uint64_t origin, stored[BLOCK_MAP_WORDS]; /* by unit, from the origin */
+};
+
+static int store_loan(struct loan *loan, struct vmm_error *err)
 {
-    struct page_store *store = pager->store;
-    uint64_t count = span_length(span), i, run;
+    struct eviction *eviction = CONTAINER_OF(loan, struct eviction, loan);
+    struct pager *pager = eviction->pager;
+    struct page_sink *sink = &pager->store->sink;
+    size_t unit_bytes = pager->map.unit_bytes;
+    uint64_t start = loan->span.first - eviction->origin, end = start + span_length(loan->span);
     int ret = 0;
 
-    for (i = 0; i < count; i++)
-        if (bitmap_test(data, i) && !is_all_zero(view + i * pager->unit_bytes, pager->unit_bytes))
-            bitmap_set(stored, i, 1);
-    for (i = 0; !ret && (run = bitmap_next_run(stored, &i, count)); i += run)
-        ret =
-            store->sink.save(&store->sink, span.first + i, run, view + i * pager->unit_bytes, err);
+    for (uint64_t i = start; i < end; i++)
+        if (pager->map.ops->fill || !is_all_zero(loan->data + (i - start) * unit_bytes, unit_bytes))
+            bitmap_set(eviction->stored, i, 1);
+    for (uint64_t i = start, run; !ret && (run = bitmap_next_run(eviction->stored, &i, end));
+         i += run)
+        ret = sink->save(sink, pages_in(pager, eviction->origin + i), pages_in(pager, run),
+                         loan->data + (i - start) * unit_bytes, err);
+    /* They may be unprotected for a moment as they go back. */
+    if (ret)
+        capture_pay(pager, pager->capture.sink, loan->span, loan->data);
     return ret;
 }
 
-/* Once the pages are protected, a write waits for the claim to end, as a touch of a hole does. */
-static int evict_in_place(struct pager *pager, struct span span, const uint64_t *data,
-                          uint64_t *stored, struct vmm_error *err)
+/* Ends the claim. */
+static int evict_claimed(struct pager *pager, struct span span, uint64_t *evicted_pages,
+                         struct vmm_error *err)
 {
-    int ret = protect_span(pager, span, true);
-
-    if (ret)
-        return error_code(err, ret, "cannot write-protect guest memory");
-    /* Mapping the pages to read them would cost every running vCPU a TLB flush when they go. */
-    if (pager->outgoing)
-        ret = pread_exact(pager->memfd, pager->outgoing, bytes_in(pager, span),
-                          span.first * pager->unit_bytes);
-    if (ret)
-        ret = error_code(err, ret, "cannot read guest memory");
-    else
-        ret = store_pages(pager, span,
-                          pager->outgoing ? pager->outgoing : address_of(pager, span.first), data,
-                          stored, err);
-    if (!ret) {
-        pager->evictions++;
-        ret = backing_drop(pager, span);
-        if (ret)
-            ret = error_code(err, ret, "cannot free guest memory");
-    }
-    if (ret)
-        protect_span(pager, span, false);
-    return ret;
-}
-
-/* Takes only the first run of pages, and leaves only those set in `data`. */
-static int evict_by_bench(struct pager *pager, struct span span, uint64_t *data, uint64_t *stored,
-                          uint64_t *next, struct vmm_error *err)
-{
-    uint64_t count = span_length(span);
-    struct span run = {span.first, span.first + bitmap_find(data, 0, count, false)};
-    const uint8_t *view = rwp_take_out(pager, &run);
-    int ret = store_pages(pager, run, view, data, stored, err);
-
-    rwp_finish(pager, run, ret != 0);
-    *next = span.first + bitmap_find(data, max_u64(span_length(run), 1), count, true);
-    bitmap_clear(data, span_length(run), count - span_length(run));
-    return ret;
-}
-
-/* Ends the claim. `*next` is the first unit that is still to be looked at. */
-static int evict_claimed(struct pager *pager, struct span span, uint64_t *next,
-                         uint64_t *evicted_pages, struct vmm_error *err)
-{
-    uint64_t data[BLOCK_MAP_WORDS], stored[BLOCK_MAP_WORDS] = {0}, count = span_length(span);
+    struct eviction eviction = {
+        {.room = pager->outgoing, .evict = true, .use = store_loan}, pager, .origin = span.first};
+    uint64_t data[BLOCK_MAP_WORDS], count = span_length(span);
     struct queue *queue = queue_of(pager, span.first);
-    struct page_store *store = pager->store;
+    struct span *lent = &eviction.loan.span;
     int ret = 0;
 
-    *next = span.end;
     pthread_rwlock_rdlock(&queue->gate);
-    backing_find_data(pager, span, data);
-    if (bitmap_count(data, 0, count))
-        ret = pager->rwp ? evict_by_bench(pager, span, data, stored, next, err)
-                         : evict_in_place(pager, span, data, stored, err);
-    if (!ret)
-        *evicted_pages += bitmap_count(data, 0, count);
-    else if (store->forget)
-        store->forget(store, span.first, count);
+    find_data(pager, span, data);
+    if (pager->map.ops->shed)
+        *evicted_pages += pager->map.ops->shed(&pager->map, span, data);
+    for (uint64_t i = 0, run; !ret && (run = bitmap_next_run(data, &i, count));
+         i += max_u64(span_length(*lent), 1)) {
+        *lent = (struct span){span.first + i, span.first + i + run};
+        ret = lend_span(pager, &eviction.loan, err);
+        if (!ret || !span_length(*lent)) {
+            *evicted_pages += pages_in(pager, span_length(*lent));
+            ret = 0;
+        } else {
+            bitmap_clear(eviction.stored, i, run);
+            pager->store->forget(pager->store, pages_in(pager, lent->first), pages_in(pager, run));
+        }
+    }
     pthread_rwlock_unlock(&queue->gate);
 
     for (uint64_t i = 0, end; i < count; i = end) {
-        bool gone = bitmap_test(stored, i);
+        bool gone = bitmap_test(eviction.stored, i);
 
-        end = bitmap_find(stored, i, count, !gone);
+        end = bitmap_find(eviction.stored, i, count, !gone);
         publish(pager, (struct span){span.first + i, span.first + end}, PLACE_HERE,
-                gone && !ret ? PLACE_EVICTED : PLACE_HERE, 0);
+                gone ? PLACE_EVICTED : PLACE_HERE, 0);
     }
     return ret;
 }
 
 /*
  * A fault wakes the guest before it ends its claim, so a claimed page may be resident already and
- * is worth waiting for. One that is with the source is not: its claim can last as long as an
- * outage.
+ * is worth waiting for. One that is with a source is not: its claim can last as long as an outage.
  */
 static bool out_of_reach(uint32_t word)
 {
@@ -216,26 +173,25 @@ static bool out_of_reach(uint32_t word)
            (place_of(word) == PLACE_EVICTED && !(word & UNIT_CLAIMED));
 }
 
-int pager_evict(struct pager *pager, struct page_store *store, uint64_t first, uint64_t count,
-                uint64_t *evicted_pages, struct vmm_error *err)
+int pager_evict(struct pager *pager, uint64_t first, uint64_t count, uint64_t *evicted_pages,
+                struct vmm_error *err)
 {
-    const struct claim unheld = {PLACE_HERE, .refuse = UNIT_HOLDS};
     struct span rest = span_of(pager, first, count);
-    int ret = enter(pager, first, count, err);
+    int ret = check_range(pager, first, count, err);
 
     *evicted_pages = 0;
-    if (ret)
-        return ret;
-    ret = pager->stopped ? error_stopped(err) : use_store(pager, store, err);
+    if (!ret && (pager->stopped || !pager->store))
+        ret = error_stopped(err);
     while (!ret && rest.first < rest.end) {
         struct span got = table_claim(&pager->table, rest.first, within_block(pager, rest), unheld);
 
+        rest.first = got.end;
         if (span_length(got))
-            ret = evict_claimed(pager, got, &rest.first, evicted_pages, err);
+            ret = evict_claimed(pager, got, evicted_pages, err);
         else if (out_of_reach(table_load(&pager->table, rest.first)))
             rest.first++;
         else
             table_wait(&pager->table, rest.first);
     }
-    return leave(pager, ret);
+    return ret;
 }

@@ -1,5 +1,5 @@
 /* Alone in its file, so that a test can link a monitor with the blocks of another page size. */
-#include "uffd/internal.h"
+#include "uffd/backing.h"
 
 /* The huge page of 16 KiB pages. That of 64 KiB pages is 512 MiB, too much to fetch for a fault. */
 #define MAX_BLOCK_BYTES (32 * MIB)

@@ -1,6 +1,5 @@
 /* Serving a fault, on a handler's thread, a vCPU's or the monitor's. */
 #include <string.h>
-#include <sys/mman.h>
 
 #include "uffd/internal.h"
 
@@ -9,38 +8,6 @@
 
 #define READ_AHEAD_BLOCKS 3
 #define READ_AHEAD_NS     (700 * NS_PER_US)
-
-int fault_fetch(struct lane *lane, struct span span, enum place place, const uint64_t *wanted_unit,
-                uint8_t *data, uint64_t *zero, struct vmm_error *err)
-{
-    struct pager *pager = lane->pager;
-    struct page_store *store = pager->store;
-    struct page_source *source = place == PLACE_ABSENT ? pager->source : &store->source;
-    struct page_fetch fetch = {
-        .lane = lane->index,
-        .first = pages_in(pager, span.first),
-        .count = pages_in(pager, span_length(span)),
-        .demand = wanted_unit != NULL,
-        .wanted = pages_in(pager, wanted_unit ? *wanted_unit : span.first),
-        .data = data,
-        .zero = zero,
-    };
-    struct vmm_error error;
-    int ret;
-
-    if (pager->stopped)
-        return error_stopped(err);
-    memset(zero, 0, bitmap_words(fetch.count) * sizeof(*zero));
-    error.message[0] = '\0';
-    ret = source->fetch(source, &fetch, &error);
-    if (!ret)
-        return 0;
-    if (!error.message[0])
-        error_write_errno(&error, error_negative(ret), "cannot fetch a page of guest memory");
-    error.code = error_negative(ret);
-    pager_fail(pager, &error);
-    return error_copy(err, &error);
-}
 
 static struct span claim_one(struct pager *pager, uint64_t unit, enum place place)
 {
@@ -81,25 +48,25 @@ struct outcome {
     bool scan;  /* the guest is likely to go on into the next block */
 };
 
-/* Fetches and installs a claimed span, and ends the claim. */
+/* Fetches and installs a claimed span, and ends the claim. A failure ends the guest. */
 static int deliver(struct lane *lane, struct span span, uint64_t unit, enum place place,
                    bool *zeros, struct vmm_error *err)
 {
     struct pager *pager = lane->pager;
+    uint8_t *data = install_can_move(pager, span) ? lane->huge : lane->small;
     uint64_t zero[BLOCK_MAP_WORDS];
-    struct delivery delivery = {.span = span, .from = place, .zero = zero, .demand = true};
-    int ret;
+    struct page_fetch fetch = {.lane = lane->index, .demand = true, .data = data, .zero = zero};
+    struct vmm_error error;
 
-    delivery.data = install_can_move(pager, span) ? lane->huge : lane->small;
-    ret = fault_fetch(lane, span, place, &unit, delivery.data, zero, err);
-    if (ret) {
+    if (fetch_span(pager, span, place, &fetch, &error)) {
+        pager_fail(pager, &error);
         publish(pager, span, place, place, 0);
-        return ret;
+        return error_copy(err, &error);
     }
-    if (place == PLACE_ABSENT && pager->source->prefilled)
-        delivery.data = NULL;
+    if (place == PLACE_ABSENT && pager->prefilled)
+        data = NULL;
     *zeros = bitmap_test(zero, pages_in(pager, unit - span.first));
-    return install_claimed(pager, &delivery, err);
+    return install_claimed(pager, &(struct delivery){span, place, data, zero, .demand = true}, err);
 }
 
 /* Brings in the claimed first unit of `wanted`, and more. */
@@ -113,10 +80,12 @@ static int bring(struct lane *lane, struct span wanted, enum place place, struct
 
     count_fault(lane, place);
     if (!pager->stopped) {
-        struct span guess = prefetch_window(pager, unit, place);
+        struct span own = {unit, unit + 1};
+        struct page_source *source = place == PLACE_ABSENT ? source_of(pager, place, &own) : NULL;
+        struct span guess = prefetch_window(pager, unit, source);
 
         window = (struct span){guess.first, max_u64(guess.end, window.end)};
-        outcome->scan = place == PLACE_ABSENT && prefetch_sees_scan(pager, unit);
+        outcome->scan = source && prefetch_sees_scan(pager, unit, source);
     }
     ret = deliver(lane, widen(pager, unit, window, place), unit, place, &outcome->zeros, err);
 
@@ -136,10 +105,10 @@ static void read_ahead(struct lane *lane, uint64_t unit)
     bool zeros = false;
 
     for (int i = 0; i < READ_AHEAD_BLOCKS && !zeros && monotonic_ns() < deadline_ns; i++) {
-        unit = group_of(pager, unit, pager->block_units).end;
+        unit = group_of(pager, unit, pager->map.block_units).end;
         if (unit == pager->table.units || !span_length(claim_one(pager, unit, PLACE_ABSENT)))
             return;
-        struct span block = group_of(pager, unit, pager->block_units);
+        struct span block = group_of(pager, unit, pager->map.block_units);
         if (deliver(lane, widen(pager, unit, block, PLACE_ABSENT), unit, PLACE_ABSENT, &zeros,
                     NULL))
             return;
@@ -151,7 +120,7 @@ static void wake(struct pager *pager, uint64_t unit)
     struct queue *queue = queue_of(pager, unit);
 
     count_up(&queue->system_calls, 1);
-    uffd_wake(queue->fd, address_of(pager, unit), pager->unit_bytes);
+    uffd_wake(queue->fd, address_of(&pager->map, unit), pager->map.unit_bytes);
 }
 
 /* Makes the access fail, where closing the userfaultfd would hand it zeros. */
@@ -163,46 +132,40 @@ static void refuse(struct pager *pager, uint64_t unit)
 
     /* Where a page is missing, what exists is a marker, such as that of write protection. */
     if (done < 0 && (done != -EEXIST || place_of(table_load(&pager->table, unit)) != PLACE_HERE))
-        mprotect(address_of(pager, unit), pager->unit_bytes, PROT_NONE);
+        mprotect(address_of(&pager->map, unit), pager->map.unit_bytes, PROT_NONE);
     wake(pager, unit);
-}
-
-static bool is_hole(struct pager *pager, struct span span)
-{
-    uint64_t data[BLOCK_MAP_WORDS];
-
-    backing_find_data(pager, span, data);
-    return !bitmap_count(data, 0, span_length(span));
 }
 
 /* Fills the hole at `unit`, and those after it in the claimed span up to the first page. */
 static int64_t fill_hole(struct lane *lane, uint64_t unit, struct span span, bool write)
 {
     struct pager *pager = lane->pager;
+    uint64_t data[BLOCK_MAP_WORDS];
 
-    if (write && install_can_move(pager, span) && is_hole(pager, span)) {
+    if (write && install_can_move(pager, span) && !find_data(pager, span, data)) {
         memset(lane->huge, 0, block_bytes(pager));
         if (install_once(pager, FILL_MOVE, span, lane->huge) == (int64_t)block_bytes(pager))
             return 0;
     }
     span.first = unit;
-    if (pager->config.backing != PAGER_HUGETLB)
+    if (pager->map.layout.unit_pages == 1)
         return install_once(pager, FILL_ZERO, span, NULL);
-    memset(lane->small, 0, pager->unit_bytes);
+    memset(lane->small, 0, pager->map.unit_bytes);
     return install_once(pager, FILL_COPY, span, lane->small);
 }
 
 static struct span window_here(struct pager *pager, uint64_t unit, uint64_t flags)
 {
-    bool huge = pager->config.backing == PAGER_ANON_THP;
+    bool huge = pager->map.ops->huge;
 
+    if (pager->map.layout.unit_pages > 1 || flags & UFFD_PAGEFAULT_FLAG_MINOR)
+        return (struct span){unit, unit + 1};
     if (flags & UFFD_PAGEFAULT_FLAG_WP)
         return group_of(pager, unit,
-                        huge ? pager->block_units : min_u64(UNPROTECT_UNITS, pager->block_units));
-    if (flags & UFFD_PAGEFAULT_FLAG_MINOR)
-        return (struct span){unit, unit + 1};
-    return huge ? group_of(pager, unit, pager->block_units)
-                : prefetch_window(pager, unit, PLACE_HERE);
+                        huge ? pager->map.block_units
+                             : min_u64(UNPROTECT_UNITS, pager->map.block_units));
+    return huge ? group_of(pager, unit, pager->map.block_units)
+                : prefetch_window(pager, unit, NULL);
 }
 
 /* A claimed unit that is here faults if it is protected, unmapped or a hole. Ends the claim. */
@@ -215,9 +178,10 @@ static void serve_here(struct lane *lane, uint64_t unit, uint64_t flags)
     int64_t ret = -ENOENT;
 
     pthread_rwlock_rdlock(&queue->gate);
-    capture_save_in_place(pager, span);
+    capture_pay_in_place(pager, pager->capture.sink, span, lane->small);
     if (flags & UFFD_PAGEFAULT_FLAG_WP)
-        ret = protect_span(pager, span, false);
+        ret = protect_span(
+            pager, pager->map.ops->protection_arms ? (struct span){unit, unit + 1} : span, false);
     else if (!hole)
         ret = install_once(pager, FILL_CONTINUE, span, NULL);
     else if (pager->modes & UFFDIO_REGISTER_MODE_MISSING)
@@ -241,7 +205,7 @@ void fault_serve(struct lane *lane, uint64_t unit, uint64_t flags)
 {
     struct pager *pager = lane->pager;
 
-    if (flags & UFFD_PAGEFAULT_FLAG_RWP)
+    if (flags & UFFD_PAGEFAULT_FLAG_RWP || !pager->map.ops->protection_mode)
         flags |= UFFD_PAGEFAULT_FLAG_WP;
     for (;;) {
         enum place place = place_of(table_load(&pager->table, unit));
@@ -269,17 +233,63 @@ void fault_serve(struct lane *lane, uint64_t unit, uint64_t flags)
     }
 }
 
-int fault_for_monitor(struct pager *pager, struct span wanted)
+struct lane *lane_take(struct pager *pager)
 {
-    struct outcome outcome = {0};
+    struct lane *lane = &pager->lanes[pager->map.layout.lanes - 1];
+
+    for (int i = 1; i < MONITOR_LANES; i++, lane--)
+        if (!pthread_mutex_trylock(&lane->lock))
+            return lane;
+    pthread_mutex_lock(&lane->lock);
+    return lane;
+}
+
+/* Makes progress towards the start of `wanted` being here and unclaimed. */
+static int await_unit(struct pager *pager, struct span wanted)
+{
+    uint32_t word = table_load(&pager->table, wanted.first);
     int ret = 0;
 
-    pthread_mutex_lock(&pager->shared_lane);
-    enum place place = place_of(table_load(&pager->table, wanted.first));
-    if (place != PLACE_HERE && span_length(claim_one(pager, wanted.first, place)))
-        ret = bring(shared_lane(pager), wanted, place, &outcome, NULL);
-    pthread_mutex_unlock(&pager->shared_lane);
+    if (word & UNIT_CLAIMED) {
+        table_wait(&pager->table, wanted.first);
+    } else if (place_of(word) != PLACE_HERE) {
+        struct lane *lane = lane_take(pager);
+
+        if (span_length(claim_one(pager, wanted.first, place_of(word))))
+            ret = bring(lane, wanted, place_of(word), &(struct outcome){0}, NULL);
+        pthread_mutex_unlock(&lane->lock);
+    }
     return ret;
+}
+
+static int hold(struct pager *pager, uint64_t first, uint64_t count, bool wait)
+{
+    struct span all = span_of(pager, first, count), rest = all;
+    int ret = pages_valid(pager, first, count) ? 0 : -EINVAL;
+
+    while (!ret && (rest.first = table_hold(&pager->table, rest)) < rest.end)
+        ret = wait ? await_unit(pager, rest) : -EAGAIN;
+    /* A kernel may lack the means, and then the access itself will wait. */
+    if (!ret && pager->map.ops->reach && pager->map.ops->reach(&pager->map, all) && pager->stopped)
+        ret = error_stopped(NULL);
+    if (ret)
+        table_release(&pager->table, (struct span){all.first, rest.first});
+    return ret;
+}
+
+int pager_hold(struct pager *pager, uint64_t first, uint64_t count)
+{
+    return hold(pager, first, count, true);
+}
+
+int pager_try_hold(struct pager *pager, uint64_t first, uint64_t count)
+{
+    return hold(pager, first, count, false);
+}
+
+void pager_release(struct pager *pager, uint64_t first, uint64_t count)
+{
+    table_release(&pager->table, span_of(pager, first, count));
 }
 
 static int resolve_on_lane(struct lane *lane, uint64_t unit, struct vmm_error *err)

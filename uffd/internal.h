@@ -2,36 +2,33 @@
  * What the pager's files share. Inside the pager, memory is counted in units (see table.h), and a
  * block is the units of `huge_pages`. A block lies in one stripe, and so belongs to one queue.
  *
- * Order of waiting: the shared lane, then a claim, then a queue's gate.
+ * The files are layers, in the order below: each calls only those before it, and the backing.
+ * Order of waiting: a lane, then a claim, then a queue's gate.
  */
 #pragma once
 
-#include "uffd/kernel.h"
-#include "uffd/pager.h"
-#include "uffd/table.h"
-#include "vmm/base/bitmap.h"
+#include "uffd/backing.h"
 
 #define CACHE_LINE_BYTES 128
-#define MAX_BLOCK_PAGES  8192 /* on hugetlb, with 64 KiB pages */
-#define BLOCK_MAP_WORDS  (MAX_BLOCK_PAGES / 64)
+#define MONITOR_LANES    2 /* the event loop, and whoever waits for pages in its place */
 
 /* A userfaultfd, and the counters of the stripes that it covers. */
 struct queue {
     _Alignas(CACHE_LINE_BYTES) int fd;
     /*
      * Shared by whoever maps, protects or saves the queue's pages, and never kept across a fetch.
-     * Control calls take every gate alone to change the registration or the capture.
+     * Control calls take every gate alone to change the registration, sources or capture.
      */
     pthread_rwlock_t gate;
     /* Only their sums over all queues mean anything. */
     _Atomic uint64_t absent_units, evicted_units;
     _Atomic uint64_t installed_units, system_calls;
-    pthread_mutex_t bench_lock; /* see rwp.c; taken inside the gate */
-    unsigned readers;           /* that were started */
+    unsigned readers; /* that were started */
 };
 
-/* What has happened to a block since it was last whole. Only speed depends on it. */
 struct block {
+    _Atomic uint32_t loans; /* goes up before memory with contents can become a hole */
+    /* What has happened since it was last whole. Only speed depends on these. */
     _Atomic uint8_t faults;
     atomic_bool split; /* it has a page table, so a huge page cannot be moved in */
 };
@@ -42,7 +39,8 @@ struct lane {
     unsigned index;
     struct queue *queue; /* of a handler */
     struct thread thread;
-    uint8_t *huge; /* for a whole block that will be moved into place */
+    pthread_mutex_t lock; /* of the monitor's */
+    uint8_t *huge;        /* for a whole block that will be moved into place */
     uint8_t *small;
     _Atomic uint64_t faults, handovers, refaults, refault_ns;
     struct histogram latency_ns;
@@ -56,54 +54,54 @@ struct capture {
     struct vmm_error error;
 };
 
+/* A source's place in the stack. It stays, empty, once the source has gone. */
+struct attachment {
+    struct pager *pager;
+    struct attachment *below;
+    struct page_source *source;
+    uint64_t *has; /* by unit, and set under its claim; NULL for all that those above leave */
+    struct thread finisher;
+};
+
 struct pager {
     struct pager_config config;
-    struct pager_layout layout;
+    struct mapping map;
     struct table table;
-    size_t unit_bytes;
-    uint64_t block_units;
-
-    int memfd, pagemap_fd;
-    uint8_t *alias;
-    bool file_mapped;
-    _Atomic unsigned remaps;
-    int delegate_fd;
 
     struct queue *queues;
     uint64_t stripe_units;
     uint64_t stripe_skew_units; /* added to a unit before it is divided into stripes */
     unsigned modes;             /* as registered; changed with every gate closed */
     struct pager_features features;
-    uint8_t *doorbells, *stages, *benches;
-    atomic_bool rwp; /* the protection is read-write protection; set before the queues start */
+    uint8_t *doorbells, *stages;
     struct block *blocks;
     struct lane *_Atomic lanes; /* NULL until the queues have started */
-    pthread_mutex_t shared_lane;
+    atomic_uint bulk_lanes;     /* given out so far */
 
-    pthread_mutex_t source_lock; /* keeps a source from being released while it is cancelled */
-    struct page_source *_Atomic source;
-    struct page_store *_Atomic store;
-    atomic_bool stopped;
-
+    pthread_mutex_t control_lock; /* the ager, a job and a finisher all make control calls */
     struct capture capture;
+    struct page_store *_Atomic store;
+    uint8_t *outgoing; /* room for the pages that are being evicted */
 
-    pthread_mutex_t control_lock; /* the ager and a job are both control threads */
-    pthread_mutex_t aging_lock;
-    unsigned aging_suspended;
-    uint8_t *outgoing; /* a copy of the shared pages that are being evicted */
-    atomic_bool watching;
-    _Atomic uint64_t evictions; /* goes up before memory with contents becomes a hole */
+    pthread_mutex_t lock; /* with that and every gate, to change the stack */
+    pthread_cond_t stopping;
+    struct attachment *top;
+    struct page_source *_Atomic sole; /* while there is just one, so that a fault need not look */
+    atomic_bool prefilled, stopped, destroying;
+
+    int delegate_fd;
+    struct thread refuser;
 };
 
 static inline bool pages_valid(const struct pager *pager, uint64_t first, uint64_t count)
 {
-    return range_within(first, count, pager->layout.pages);
+    return range_within(first, count, pager->map.layout.pages);
 }
 
 /* The units that a range of pages touches. */
 static inline struct span span_of(const struct pager *pager, uint64_t first, uint64_t count)
 {
-    unsigned shift = (unsigned)__builtin_ctzll(pager->layout.unit_pages);
+    unsigned shift = (unsigned)__builtin_ctzll(pager->map.layout.unit_pages);
 
     return (struct span){first >> shift,
                          count ? ((first + count - 1) >> shift) + 1 : first >> shift};
@@ -111,17 +109,7 @@ static inline struct span span_of(const struct pager *pager, uint64_t first, uin
 
 static inline uint64_t pages_in(const struct pager *pager, uint64_t units)
 {
-    return units * pager->layout.unit_pages;
-}
-
-static inline uint8_t *address_of(const struct pager *pager, uint64_t unit)
-{
-    return pager->layout.base + unit * pager->unit_bytes;
-}
-
-static inline size_t bytes_in(const struct pager *pager, struct span span)
-{
-    return span_length(span) * pager->unit_bytes;
+    return units * pager->map.layout.unit_pages;
 }
 
 /* The aligned group of `units` that `unit` is in, cut at the end of memory. */
@@ -136,7 +124,7 @@ static inline struct span group_of(const struct pager *pager, uint64_t unit, uin
 static inline struct span within_block(const struct pager *pager, struct span span)
 {
     return (struct span){span.first,
-                         min_u64(span.end, (span.first | (pager->block_units - 1)) + 1)};
+                         min_u64(span.end, (span.first | (pager->map.block_units - 1)) + 1)};
 }
 
 static inline struct queue *queue_of(const struct pager *pager, uint64_t unit)
@@ -155,15 +143,12 @@ static inline struct span within_stripe(const struct pager *pager, struct span s
 
 static inline struct block *block_of(const struct pager *pager, uint64_t unit)
 {
-    return &pager->blocks[unit / pager->block_units];
+    return &pager->blocks[unit / pager->map.block_units];
 }
-
-/* The size of a block, other than on hugetlb. */
-uint64_t block_pages_for(size_t page_bytes, uint64_t pmd_pages);
 
 static inline size_t block_bytes(const struct pager *pager)
 {
-    return pager->block_units * pager->unit_bytes;
+    return pager->map.block_units * pager->map.unit_bytes;
 }
 
 static inline void count_up(_Atomic uint64_t *counter, uint64_t amount)
@@ -171,7 +156,7 @@ static inline void count_up(_Atomic uint64_t *counter, uint64_t amount)
     atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
 }
 
-/* ---- pager.c ---- */
+/* ---- state.c ---- */
 
 /* Fails unless the pages are whole units of memory. */
 int check_range(const struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err);
@@ -180,47 +165,45 @@ int check_range(const struct pager *pager, uint64_t first, uint64_t count, struc
 void pager_fail(struct pager *pager, const struct vmm_error *error);
 int error_stopped(struct vmm_error *err);
 
+/* Sleeps. False, and at once, when the pager has stopped. */
+bool pager_rest(struct pager *pager, int64_t timeout_ms);
+
 /* Ends a claim within one block, keeps the counts, and wakes whoever waited for it. */
 void publish(struct pager *pager, struct span span, enum place from, enum place to, uint32_t mark);
 
-/* ---- backing.c ---- */
-
-/* Private memory that no child inherits, aligned to a huge page; NULL with errno on failure. */
-uint8_t *map_aligned(const struct pager *pager, size_t bytes, int advice);
-
-int backing_create(struct pager *pager, struct vmm_error *err);
-void backing_destroy(struct pager *pager);
-
-/* Makes holes, with no markers left in them. */
-int backing_drop(struct pager *pager, struct span span);
-
-/* Drops only the page-table entries of a shared backing. */
-int backing_unmap(struct pager *pager, struct span span);
-
-/* Writes a bitmap, from bit 0, of the units of a span within one block that may not be holes. */
-void backing_find_data(struct pager *pager, struct span span, uint64_t *data);
-
-/* Sets the bits, by unit, of those that have page-table entries which let them be read. */
-int backing_find_mapped(struct pager *pager, struct span span, uint64_t *mapped);
-
-/* Where units with data can be read without a fault to the pager. End with backing_end_view(). */
-const uint8_t *backing_view(const struct pager *pager, uint64_t unit);
-void backing_end_view(const struct pager *pager, struct span span);
-
-/* ---- queues.c ---- */
-
-/* Control. Opens the userfaultfds and starts their handlers, the first time. */
-int queues_start(struct pager *pager, struct vmm_error *err);
-void queues_stop(struct pager *pager);
-
-/* Control. The same, for a user of write protection. -ENOTSUP says why there is none. */
-int protection_start(struct pager *pager, struct vmm_error *err);
-
-/* Control. Registers memory for what the source, the store, the capture and watching now need. */
-int queues_register(struct pager *pager, struct vmm_error *err);
-
 void gates_close(struct pager *pager);
 void gates_open(struct pager *pager);
+
+/* The backing's operations, on a span within one block. */
+uint64_t find_data(struct pager *pager, struct span span, uint64_t *data); /* returns the count */
+int drop_span(struct pager *pager, struct span span);
+int protect_span(struct pager *pager, struct span span, bool protect); /* or one stripe */
+int lend_span(struct pager *pager, struct loan *loan, struct vmm_error *err);
+
+/* After the monitor has read guest memory. */
+void cool_span(const struct pager *pager, struct span span);
+
+/* ---- fetch.c ---- */
+
+/* Who has the start of a span that is elsewhere, which is cut to what that has. Takes the gate. */
+struct page_source *source_of(struct pager *pager, enum place place, struct span *span);
+
+/* Fetches claimed units, or those of a source that cannot go, into `fetch`. `err` is needed. */
+int fetch_span(struct pager *pager, struct span span, enum place place, struct page_fetch *fetch,
+               struct vmm_error *err);
+
+/* ---- owed.c. The caller has the claim and the gate. ---- */
+
+bool capture_owes(const struct pager *pager, struct span span);
+void capture_fail(struct pager *pager, const struct vmm_error *error);
+
+/* Gives `sink` what is owed of a span, from `data` or, if that is NULL, as zeros. */
+void capture_pay(struct pager *pager, struct page_sink *sink, struct span span,
+                 const uint8_t *data);
+
+/* The same for units that are here. `room` is for their whole block. */
+void capture_pay_in_place(struct pager *pager, struct page_sink *sink, struct span span,
+                          uint8_t *room);
 
 /* ---- install.c ---- */
 
@@ -229,7 +212,7 @@ struct delivery {
     struct span span;
     enum place from;
     uint8_t *data;        /* NULL if they are in the alias already */
-    const uint64_t *zero; /* by page; NULL if all are zeros */
+    const uint64_t *zero; /* by page */
     uint64_t zero_offset; /* the bit of the first page */
     bool demand;          /* the guest is about to use them */
 };
@@ -249,58 +232,39 @@ int64_t install_once(struct pager *pager, enum uffd_fill how, struct span span, 
 /* Repeats that until `span` is empty or the kernel refuses its first unit. */
 int install_fill(struct pager *pager, enum uffd_fill how, struct span *span, const uint8_t *from);
 
-int protect_span(struct pager *pager, struct span span, bool protect);
+/* Makes one huge page of a block that is split, if enough of it is in use. */
+void install_mend(struct pager *pager, struct span block);
+
+/* ---- prefetch.c ---- */
+
+/*
+ * What to bring in for a fault on a claimed unit, within its block. `source` is for an absent one.
+ */
+struct span prefetch_window(struct pager *pager, uint64_t unit, struct page_source *source);
+
+/* Whether a fault on a claimed, absent unit continues a scan of whole blocks. */
+bool prefetch_sees_scan(const struct pager *pager, uint64_t unit, const struct page_source *source);
 
 /* ---- fault.c ---- */
 
 /* Serves a message from a userfaultfd. Never waits for another thread's claim. */
 void fault_serve(struct lane *lane, uint64_t unit, uint64_t flags);
 
-/* Makes progress towards the start of `wanted` being here and unclaimed, on the shared lane. */
-int fault_for_monitor(struct pager *pager, struct span wanted);
+/* One of the monitor's lanes, locked. */
+struct lane *lane_take(struct pager *pager);
 
-/* Fetches claimed units into `data`, with `zero` as in struct page_fetch. */
-int fault_fetch(struct lane *lane, struct span span, enum place place, const uint64_t *wanted_unit,
-                uint8_t *data, uint64_t *zero, struct vmm_error *err);
+/* ---- queues.c ---- */
 
-static inline struct lane *shared_lane(const struct pager *pager)
-{
-    return &pager->lanes[pager->layout.lanes - 1];
-}
+/* With the control lock. Checks an ability, and the first time starts the handlers. */
+int queues_start(struct pager *pager, unsigned needs, struct vmm_error *err);
+void queues_stop(struct pager *pager);
 
-/* ---- prefetch.c ---- */
+/* The same. Registers memory for what the sources, the store, the capture and watching now need. */
+int queues_register(struct pager *pager, struct vmm_error *err);
 
-/* What to bring in for a fault on `unit`, within its block. The caller has claimed `unit`. */
-struct span prefetch_window(struct pager *pager, uint64_t unit, enum place place);
+/* ---- walk.c ---- */
 
-/* Whether a fault on a claimed, absent unit continues a scan of whole blocks. */
-bool prefetch_sees_scan(const struct pager *pager, uint64_t unit);
+/* Gives a capture's own sink what is owed of a span within one block, claiming as it goes. */
+void walk_settle(struct pager *pager, struct span span);
 
-/* ---- rwp.c ---- */
-
-int rwp_open_bench(struct pager *pager, struct queue *queue);
-void rwp_close_benches(struct pager *pager);
-
-/* Control. Whether touching a protected page goes to a handler. Does nothing without `rwp`. */
-int rwp_ask_handlers(struct pager *pager, bool ask);
-
-/*
- * Moves claimed units with data out of the guest's reach, and returns where they can be read. Cuts
- * `*span` short at a page that is pinned. The caller has the gate, and goes on to rwp_finish().
- */
-const uint8_t *rwp_take_out(struct pager *pager, struct span *span);
-void rwp_finish(struct pager *pager, struct span span, bool put_back);
-
-/* ---- capture.c ---- */
-
-/* Whether the capture still wants any of a claimed span. The caller has the gate. */
-bool capture_owes(const struct pager *pager, struct span span);
-
-/* Sends what is owed of claimed units, from `data` or, if that is NULL, as zeros. The same. */
-void capture_save(struct pager *pager, struct span span, const uint8_t *data);
-
-/* The same for units that are here. */
-void capture_save_in_place(struct pager *pager, struct span span);
-
-/* Sends what is owed of any span, claiming as it goes. Fails only if a source does. */
-int capture_settle(struct pager *pager, struct span span, struct vmm_error *err);
+/* Above these are the calls of pager.h: access.c, aging.c, attach.c, capture.c and pager.c. */

@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
 static int create(int device_fd, int flags, struct vmm_error *err)
@@ -17,7 +18,7 @@ static int create(int device_fd, int flags, struct vmm_error *err)
     if (errno == EMFILE || errno == ENFILE || errno == ENOMEM)
         return error_errno(err, "cannot open a userfaultfd");
     if (device_fd < 0) {
-        int device = open("/dev/userfaultfd", O_RDWR | O_CLOEXEC);
+        int device = host_open(HOST_USERFAULTFD);
 
         fd = device < 0 ? -1 : ioctl(device, USERFAULTFD_IOC_NEW, flags);
         close_fd(&device);

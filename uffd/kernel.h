@@ -1,8 +1,17 @@
 /* The userfaultfd calls. Any thread. */
 #pragma once
 
-#include "uffd/pager.h"
 #include "vmm/base/compat.h"
+#include "vmm/base/error.h"
+
+struct pager_features {
+    bool minor, write_protect, poison, move, rwp, collapse;
+};
+
+/*
+ * What the kernel offers, found by trying. Fails, with the remedy, if userfaultfd is not allowed.
+ */
+int pager_probe(int device_fd, struct pager_features *features, struct vmm_error *err);
 
 /* Returns a blocking descriptor unless `flags` has O_NONBLOCK. `offered` may be NULL. */
 int uffd_open(int device_fd, int flags, uint64_t features, uint64_t *offered,

@@ -1,2 +1,3 @@
-lib_sources += files('access.c', 'aging.c', 'backing.c', 'block.c', 'capture.c', 'fault.c',
-  'install.c', 'kernel.c', 'pager.c', 'prefetch.c', 'queues.c', 'rwp.c', 'source.c', 'table.c')
+lib_sources += files('abilities.c', 'access.c', 'aging.c', 'attach.c', 'backing_anon.c',
+  'backing_file.c', 'backing_shared.c', 'block.c', 'capture.c', 'fault.c', 'fetch.c', 'install.c',
+  'kernel.c', 'mapping.c', 'owed.c', 'pager.c', 'prefetch.c', 'queues.c', 'state.c', 'table.c', 'walk.c')

@@ -3,23 +3,16 @@
  * knows nothing of KVM. Memory is one flat range of host pages, addressed by page number.
  *
  * No userfaultfd is opened and no thread started until a call marked "control" needs one, so a
- * plain boot needs no permission for them. Control calls come from threads that may start threads,
- * one at a time. Everything else may be called by any thread, at any time.
+ * plain boot needs no permission for them. Control calls come from threads that may start
+ * threads. Everything else may be called by any thread, at any time.
  */
 #pragma once
 
+#include "uffd/abilities.h"
+#include "uffd/source.h"
 #include "vmm/base/histogram.h"
 #include "vmm/base/log.h"
 #include "vmm/base/thread.h"
-
-struct pager;
-
-enum pager_backing {
-    PAGER_ANON_THP,
-    PAGER_ANON,
-    PAGER_MEMFD,
-    PAGER_HUGETLB,
-};
 
 struct pager_config {
     uint64_t size_bytes;
@@ -29,9 +22,9 @@ struct pager_config {
     unsigned readers; /* handler threads for each queue; 0 means 1 */
     bool exits;       /* poison absent pages, so that vCPUs call pager_resolve() themselves */
     bool no_prefetch;
+    bool kernel_aged; /* the kernel must not take the monitor's reads for use */
     /* If not 0, the stripes' size, and where queue 0's first begins. Multiples of a huge page. */
     uint64_t stripe_bytes, stripe_origin_bytes;
-    bool watch;               /* pager_watch_start() may be called */
     int device_fd;            /* an open /dev/userfaultfd, which stays the caller's, or -1 */
     int pagemap_fd;           /* the same for /proc/self/pagemap, or 0 */
     const unsigned *pin_cpus; /* queue i's handlers run on pin_cpus[i % pin_count] */
@@ -40,6 +33,8 @@ struct pager_config {
     const struct log *log;
     /* A page cannot be served, so the guest must end. Must not block. */
     void (*fatal)(void *opaque, const struct vmm_error *error);
+    /* Optional. Keeps all vCPUs out of the guest, or with false lets them go on. */
+    int (*hold_vcpus)(void *opaque, bool hold, struct vmm_error *err);
     void *opaque;
 };
 
@@ -54,7 +49,7 @@ struct pager_layout {
      * kernel's, or where that is too large to wait for, a power of two that divides it.
      */
     uint64_t huge_pages;
-    uint64_t unit_pages; /* ranges that change state are multiples of this; 1 except on hugetlb */
+    uint64_t unit_pages; /* ranges that change state are multiples of this; usually 1 */
     unsigned lanes;      /* see struct page_fetch */
 };
 
@@ -70,21 +65,6 @@ void pager_destroy(struct pager *pager);
 
 const struct pager_layout *pager_layout(const struct pager *pager);
 
-/* The remedy for a kernel without `write_protect`. */
-#define PAGER_WRITE_PROTECT_KERNEL "Linux 5.19 or later on x86-64, or 6.10 or later on arm64"
-
-/*
- * What the kernel offers, found by trying. Fails, with the remedy, if userfaultfd is not
- * allowed.
- */
-struct pager_features {
-    bool minor, write_protect, poison, move, rwp, collapse;
-};
-int pager_probe(int device_fd, struct pager_features *features, struct vmm_error *err);
-
-/* Whether a pager with this configuration could be given a source on this host. */
-int pager_check_host(const struct pager_config *config, struct vmm_error *err);
-
 /* ---- Access by the monitor ---- */
 
 /*
@@ -92,6 +72,8 @@ int pager_check_host(const struct pager_config *config, struct vmm_error *err);
  * only memory that it holds. Holds nest, and cost a few atomics when the pages are there.
  */
 int pager_hold(struct pager *pager, uint64_t first, uint64_t count);
+/* The same, but -EAGAIN in place of waiting for a source or the store. */
+int pager_try_hold(struct pager *pager, uint64_t first, uint64_t count);
 void pager_release(struct pager *pager, uint64_t first, uint64_t count);
 
 /* Frees pages, wherever they are; they read as zeros afterwards. Held pages are left alone. */
@@ -101,112 +83,53 @@ int pager_discard(struct pager *pager, uint64_t first, uint64_t count);
 int pager_resolve(struct pager *pager, unsigned vcpu, uint64_t page, struct vmm_error *err);
 
 enum page_kind {
-    PAGE_RESIDENT,  /* hold it and read it in place; it may be zeros or swapped out */
+    PAGE_RESIDENT,  /* it may be zeros or swapped out */
     PAGE_ZERO,      /* never touched, or discarded */
-    PAGE_ELSEWHERE, /* absent or evicted: use pager_read() */
+    PAGE_ELSEWHERE, /* absent or evicted */
 };
 
 /* The kind of page `first`, and how many of the `count` from there share it. Touches none. */
 uint64_t pager_classify(struct pager *pager, uint64_t first, uint64_t count, enum page_kind *kind);
 
-/* Copies pages of any kind out, without making them resident. */
-int pager_read(struct pager *pager, uint64_t first, uint64_t count, void *buffer,
-               struct vmm_error *err);
+/* ---- The walk: the contents of pages, wherever they are ---- */
 
-/* ---- Memory that is somewhere else ---- */
-
-/*
- * A request to a source, within one huge page. Each handler, and in exit mode each vCPU, has a lane
- * of its own, and one last lane serves everyone else. A lane has one fetch at a time.
- */
-struct page_fetch {
-    unsigned lane;
+struct page_run {
     uint64_t first, count;
-    bool demand;     /* someone is waiting, for `wanted` */
-    uint64_t wanted; /* a page of the range */
-    uint8_t *data;   /* page-aligned, for `count` pages */
-    uint64_t *zero;  /* clear on entry; setting bit i says page first + i is zeros and unwritten */
+    const uint8_t *data; /* NULL means zeros */
+    bool copied;         /* `data` is the walker's, and not guest memory */
+    bool elsewhere;
 };
 
-/* What a source expects the guest to need of a huge page. */
-enum page_hint {
-    HINT_NONE,
-    HINT_SPARSE, /* scattered faults are no reason to fetch more, until there are very many */
-    HINT_WHOLE,
-};
-
-struct page_source {
-    /* May block, through a reconnection for instance. A failure ends the guest. */
-    int (*fetch)(struct page_source *source, struct page_fetch *fetch, struct vmm_error *err);
-    /* Optional: makes current and later fetches fail promptly. Must not block. */
-    void (*cancel)(struct page_source *source);
-    /* Optional: the pager has finished with the source. */
-    void (*release)(struct page_source *source);
-    /*
-     * What a fault should fetch. 0 leaves it to adaptive prefetch; otherwise the absent pages of
-     * the aligned block of this many. The source may change it as it learns the link's speed.
-     */
-    _Atomic uint64_t block_pages;
-    /* Optional: guides adaptive prefetch in one huge page. Must not block. */
-    enum page_hint (*hint)(struct page_source *source, uint64_t first, uint64_t count);
-    /* The contents are in pager_alias() already, so `fetch` need not write them. */
-    bool prefilled;
-};
-
-/* A second mapping of a shared backing, which never faults to the pager; otherwise NULL. */
-uint8_t *pager_alias(struct pager *pager);
+/* One for each thread. It has a lane of its own. */
+struct page_walker;
 
 /*
- * Control. Drops the pages set in `absent` (NULL: all, in the same time for any size) and serves
- * them from `source`. Nothing may be using those pages. There is one source at a time.
+ * One that is `captured` must walk whole blocks, and gives what a capture is still owed, as it was.
+ * After a failure, destroy whatever `*walker` is.
  */
-int pager_attach(struct pager *pager, struct page_source *source, const uint64_t *absent,
-                 struct vmm_error *err);
-
-/* Control. Makes more pages absent, before the guest has run. */
-int pager_invalidate(struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err);
-
-/* Control. Releases the source. Fails while any page is absent. */
-int pager_detach(struct pager *pager, struct vmm_error *err);
-
-uint64_t pager_absent_pages(struct pager *pager);
-
-/* Sets, in a zeroed bitmap, the pages that the source has yet to deliver. */
-void pager_absent_bitmap(struct pager *pager, uint64_t *absent);
-
-/* Room for one huge page, from which pages can be installed without a copy. One for each thread. */
-struct page_stage {
-    uint8_t *data;
-    uint64_t *zero; /* as in struct page_fetch; pager_install() clears it */
-};
-
-int pager_stage_create(struct pager *pager, struct page_stage *stage, struct vmm_error *err);
-void pager_stage_destroy(struct pager *pager, struct page_stage *stage);
+int pager_walker_create(struct pager *pager, bool captured, struct page_walker **walker,
+                        struct vmm_error *err);
+void pager_walker_destroy(struct page_walker *walker);
 
 /*
- * Installs pages that nobody asked for, from the start of `stage`, and within one huge page. Those
- * that are no longer absent, or are being fetched, are skipped. The stage's contents are spent.
+ * Gives, in order, the pages of a range within one of the kernel's huge pages. Bit i of `wanted`,
+ * if given, is about page first + i. No page comes back, is allocated or looks used for it, and a
+ * failure does not harm the guest. Returns the number of runs, which last until pager_walk_end().
  */
-int pager_install(struct pager *pager, struct page_stage *stage, uint64_t first, uint64_t count,
-                  struct vmm_error *err);
+int pager_walk(struct page_walker *walker, uint64_t first, uint64_t count, const uint64_t *wanted,
+               const struct page_run **runs, struct vmm_error *err);
+void pager_walk_end(struct page_walker *walker);
 
-/* The same for a range of any length that is all zeros. It takes no memory. */
-int pager_install_zero(struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err);
+/* ---- Memory that is another's. Control, before any use. ---- */
 
-/* Control. Once nothing is absent, mends the huge pages that small installs split in a range. */
-void pager_collapse(struct pager *pager, uint64_t first, uint64_t count);
-
-/* Control, before any use. Maps a file privately over all of memory, which must be anonymous. */
+/* Maps a file privately over all of memory. */
 int pager_map_file(struct pager *pager, int fd, uint64_t offset, struct vmm_error *err);
 
 /*
- * Control, before any use. Registers all of memory with one userfaultfd that reports discards, for
- * an outside handler to serve. `*uffd` stays the pager's.
+ * Registers all of memory with one userfaultfd that reports discards, for an outside handler to
+ * serve. `*uffd` stays the pager's.
  */
 int pager_delegate(struct pager *pager, int *uffd, struct vmm_error *err);
-
-/* After pager_shutdown(): fails the accesses that wait for that handler. Repeat until none do. */
-void pager_refuse_delegated(struct pager *pager);
 
 /* ---- Capturing an instant, for live snapshots ---- */
 
@@ -220,31 +143,29 @@ struct page_sink {
 int pager_capture_prepare(struct pager *pager, struct vmm_error *err);
 
 /*
- * Control, with the guest paused. From now on each page set in `wanted` (NULL: all) goes to `sink`
- * once, as it is now, before anything can change it. A failing sink never harms the guest.
+ * Control, with the guest paused. Each page set in `wanted` (NULL: all) is given out once, as it is
+ * now: to a captured walk, or to `sink` if something is about to change it first. A failing sink
+ * never harms the guest, and fails the walks.
  */
 int pager_capture_begin(struct pager *pager, const uint64_t *wanted, struct page_sink *sink,
                         struct vmm_error *err);
 
-/* Sends what is still owed of a range. Returns the sink's first failure on any thread. */
-int pager_capture_flush(struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err);
-
 /* Control. Ends the capture, complete or not, and waits for calls to the sink to return. */
 int pager_capture_end(struct pager *pager, struct vmm_error *err);
 
-/* ---- Aging and eviction ---- */
+/* ---- Aging and eviction, which go on beneath walks and captures ---- */
 
-/* Control. Starts noticing accesses, reads too. -ENOTSUP says why this backing cannot. */
+/* Control. Starts noticing accesses, reads too. */
 int pager_watch_start(struct pager *pager, struct vmm_error *err);
 
-/* Control. Forgets the accesses to a range so far. Each page's next access costs a minor fault. */
+/* Forgets the accesses to a range so far. Each page's next access costs a minor fault. */
 int pager_watch_arm(struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err);
 
-/* Control. Sets the bits, by page number, of a range's pages accessed since they were armed. */
+/* Sets the bits, by page number, of a range's pages accessed since they were armed. */
 int pager_watch_scan(struct pager *pager, uint64_t first, uint64_t count, uint64_t *accessed,
                      struct vmm_error *err);
 
-/* Where evicted pages go. `sink` is never given zero pages, which are simply dropped. */
+/* Where evicted pages go. Pages of zeros are simply dropped, where a unit is one page. */
 struct page_store {
     struct page_sink sink;
     struct page_source source;
@@ -252,18 +173,16 @@ struct page_store {
     void (*forget)(struct page_store *store, uint64_t first, uint64_t count);
 };
 
-/*
- * Control. Moves the resident pages of a range that nobody holds to `store`, which is always the
- * same one. A racing write is never lost, and a failing store loses nothing.
- */
-int pager_evict(struct pager *pager, struct page_store *store, uint64_t first, uint64_t count,
-                uint64_t *evicted_pages, struct vmm_error *err);
+/* Control. A pager has one store, for good. From then on a touch of a hole goes to a handler. */
+int pager_use_store(struct pager *pager, struct page_store *store, struct vmm_error *err);
 
 /*
- * While suspended, evicting and watching return -EBUSY. Waits for such a call in progress.
- * Nests.
+ * One thread at a time. Moves the resident pages of a range that nobody holds to the store; where a
+ * unit is larger than a page, only armed ones. A racing write is never lost, and a failing store
+ * loses nothing.
  */
-void pager_suspend_aging(struct pager *pager, bool suspend);
+int pager_evict(struct pager *pager, uint64_t first, uint64_t count, uint64_t *evicted_pages,
+                struct vmm_error *err);
 
 /* ---- Counters ---- */
 

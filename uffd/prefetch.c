@@ -33,7 +33,7 @@ static uint64_t run_length(const struct pager *pager, uint64_t unit, int step, u
 
 static struct span follow_run(const struct pager *pager, uint64_t unit, uint64_t most)
 {
-    struct span block = group_of(pager, unit, pager->block_units);
+    struct span block = group_of(pager, unit, pager->map.block_units);
     uint64_t limit = div_round_up(most, RUN_GROWTH);
     uint64_t ahead = run_length(pager, unit, -1, limit) * RUN_GROWTH;
     uint64_t behind = ahead ? 0 : run_length(pager, unit, 1, limit) * RUN_GROWTH;
@@ -42,10 +42,9 @@ static struct span follow_run(const struct pager *pager, uint64_t unit, uint64_t
                          min_u64(unit + 1 + ahead, block.end)};
 }
 
-static struct span window_absent(struct pager *pager, uint64_t unit)
+static struct span window_absent(struct pager *pager, uint64_t unit, struct page_source *source)
 {
-    struct page_source *source = pager->source;
-    struct span window, whole = group_of(pager, unit, pager->block_units);
+    struct span window, whole = group_of(pager, unit, pager->map.block_units);
     struct block *block = block_of(pager, unit);
     enum page_hint hint = HINT_NONE;
 
@@ -55,33 +54,32 @@ static struct span window_absent(struct pager *pager, uint64_t unit)
     if (hint == HINT_WHOLE ||
         block->faults >= (hint == HINT_SPARSE ? SPARSE_BLOCK_FAULTS : BLOCK_FAULTS))
         return whole;
-    window = follow_run(pager, unit, pager->block_units);
+    window = follow_run(pager, unit, pager->map.block_units);
     if (++block->faults > GROUP_FAULTS && hint == HINT_NONE && span_length(window) < GROUP_UNITS)
         return group_of(pager, unit, GROUP_UNITS);
     return window;
 }
 
-struct span prefetch_window(struct pager *pager, uint64_t unit, enum place place)
+struct span prefetch_window(struct pager *pager, uint64_t unit, struct page_source *source)
 {
-    uint64_t asked = place == PLACE_ABSENT ? pager->source->block_pages : 0;
+    uint64_t asked = source ? source->block_pages : 0;
 
     if (asked) {
-        uint64_t units = div_round_up(asked, pager->layout.unit_pages);
+        uint64_t units = div_round_up(asked, pager->map.layout.unit_pages);
 
         /* A power of two never straddles a block. */
         units = UINT64_C(1) << (63 - __builtin_clzll(units));
-        return group_of(pager, unit, min_u64(units, pager->block_units));
+        return group_of(pager, unit, min_u64(units, pager->map.block_units));
     }
-    if (pager->config.no_prefetch || pager->block_units == 1)
+    if (pager->config.no_prefetch || pager->map.layout.unit_pages > 1)
         return (struct span){unit, unit + 1};
-    return place == PLACE_ABSENT ? window_absent(pager, unit)
-                                 : follow_run(pager, unit, MAX_GUESS_UNITS);
+    return source ? window_absent(pager, unit, source) : follow_run(pager, unit, MAX_GUESS_UNITS);
 }
 
-bool prefetch_sees_scan(const struct pager *pager, uint64_t unit)
+bool prefetch_sees_scan(const struct pager *pager, uint64_t unit, const struct page_source *source)
 {
-    uint64_t units = SCAN_BLOCKS * pager->block_units;
+    uint64_t units = SCAN_BLOCKS * pager->map.block_units;
 
-    return !pager->config.no_prefetch && !pager->source->block_pages &&
-           unit % pager->block_units == 0 && run_length(pager, unit, -1, units) == units;
+    return !pager->config.no_prefetch && !source->block_pages &&
+           unit % pager->map.block_units == 0 && run_length(pager, unit, -1, units) == units;
 }

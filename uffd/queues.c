@@ -1,9 +1,7 @@
 /* The userfaultfds, their handler threads, and what memory is registered for. */
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "uffd/internal.h"
@@ -17,12 +15,12 @@ static unsigned handler_count(const struct pager *pager)
 
 static size_t doorbell_bytes(const struct pager *pager)
 {
-    return handler_count(pager) * pager->layout.page_bytes;
+    return handler_count(pager) * pager->map.layout.page_bytes;
 }
 
 static size_t stage_bytes(const struct pager *pager)
 {
-    return pager->layout.lanes * block_bytes(pager);
+    return pager->map.layout.lanes * block_bytes(pager);
 }
 
 /*
@@ -31,7 +29,8 @@ static size_t stage_bytes(const struct pager *pager)
  */
 static uint8_t *doorbell(const struct pager *pager, unsigned queue, unsigned reader)
 {
-    return pager->doorbells + (queue * pager->config.readers + reader) * pager->layout.page_bytes;
+    return pager->doorbells +
+           (queue * pager->config.readers + reader) * pager->map.layout.page_bytes;
 }
 
 /* Returns whether the handler is to leave. A doorbell can ring twice, but is filled only once. */
@@ -39,15 +38,15 @@ static bool serve_message(struct lane *lane, const struct uffd_msg *message)
 {
     struct pager *pager = lane->pager;
     uint64_t address = message->arg.pagefault.address;
-    uint64_t offset = address - (uintptr_t)pager->layout.base;
+    uint64_t offset = address - (uintptr_t)pager->map.layout.base;
 
     if (offset < pager->config.size_bytes) {
-        fault_serve(lane, offset / pager->unit_bytes, message->arg.pagefault.flags);
+        fault_serve(lane, offset / pager->map.unit_bytes, message->arg.pagefault.flags);
         return false;
     }
     return uffd_fill(lane->queue->fd, FILL_ZERO,
                      pager->doorbells + (address - (uintptr_t)pager->doorbells), NULL,
-                     pager->layout.page_bytes) > 0;
+                     pager->map.layout.page_bytes) > 0;
 }
 
 static void handler_main(void *opaque)
@@ -81,7 +80,6 @@ static void stop_lanes(struct pager *pager, struct lane *lanes)
     if (pager->stages)
         munmap(pager->stages, 2 * stage_bytes(pager));
     pager->doorbells = pager->stages = NULL;
-    rwp_close_benches(pager);
     free(lanes);
 }
 
@@ -92,18 +90,15 @@ void queues_stop(struct pager *pager)
 
 static int open_queue(struct pager *pager, unsigned index, struct vmm_error *err)
 {
-    uint64_t features = pager->rwp ? UFFD_FEATURE_RWP | UFFD_FEATURE_RWP_ASYNC : 0;
-    int fd = uffd_open(pager->config.device_fd, 0, features, NULL, err);
+    int fd = uffd_open(pager->config.device_fd, 0, pager->map.ops->uffd_features, NULL, err);
     int ret;
 
     if (fd < 0)
         return fd;
     pager->queues[index].fd = fd;
     ret = uffd_register(fd, doorbell(pager, index, 0),
-                        pager->config.readers * pager->layout.page_bytes,
+                        pager->config.readers * pager->map.layout.page_bytes,
                         UFFDIO_REGISTER_MODE_MISSING);
-    if (!ret && pager->rwp)
-        ret = rwp_open_bench(pager, &pager->queues[index]);
     return ret ? error_code(err, ret, "cannot register memory with a userfaultfd") : 0;
 }
 
@@ -127,47 +122,31 @@ static int start_handler(struct pager *pager, struct lane *lane, struct vmm_erro
 
 static struct lane *create_lanes(struct pager *pager)
 {
-    size_t bytes = pager->layout.lanes * sizeof(struct lane);
+    size_t bytes = pager->map.layout.lanes * sizeof(struct lane);
     struct lane *lanes;
 
-    pager->doorbells = map_aligned(pager, doorbell_bytes(pager), MADV_NOHUGEPAGE);
-    pager->stages = map_aligned(pager, 2 * stage_bytes(pager), MADV_NOHUGEPAGE);
+    pager->doorbells = map_aligned(&pager->map, doorbell_bytes(pager), MADV_NOHUGEPAGE);
+    pager->stages = map_aligned(&pager->map, 2 * stage_bytes(pager), MADV_NOHUGEPAGE);
     lanes = pager->doorbells && pager->stages ? aligned_alloc(CACHE_LINE_BYTES, bytes) : NULL;
     if (!lanes)
         return NULL;
     memset(lanes, 0, bytes);
     madvise(pager->stages, stage_bytes(pager), MADV_HUGEPAGE);
-    for (unsigned i = 0; i < pager->layout.lanes; i++) {
+    for (unsigned i = 0; i < pager->map.layout.lanes; i++) {
         lanes[i].pager = pager;
         lanes[i].index = i;
+        pthread_mutex_init(&lanes[i].lock, NULL);
         lanes[i].huge = pager->stages + i * block_bytes(pager);
         lanes[i].small = lanes[i].huge + stage_bytes(pager);
     }
     return lanes;
 }
 
-static int check_own_memory(const struct pager *pager, struct vmm_error *err)
+static int start_lanes(struct pager *pager, struct vmm_error *err)
 {
-    if (pager->file_mapped)
-        return error_set(err, ENOTSUP, "guest memory is a mapped file, which cannot be paged");
-    if (pager->delegate_fd >= 0)
-        return error_set(err, ENOTSUP, "guest memory belongs to an outside page-fault handler");
-    return 0;
-}
+    struct lane *lanes = create_lanes(pager);
+    int ret = lanes ? 0 : error_no_memory(err);
 
-int queues_start(struct pager *pager, struct vmm_error *err)
-{
-    int ret = check_own_memory(pager, err);
-    struct lane *lanes;
-
-    if (ret || pager->lanes)
-        return ret;
-    ret = pager_probe(pager->config.device_fd, &pager->features, err);
-    if (ret)
-        return ret;
-    pager->rwp = pager->config.watch && pager->config.backing == PAGER_ANON && pager->features.rwp;
-    lanes = create_lanes(pager);
-    ret = lanes ? 0 : error_no_memory(err);
     for (unsigned i = 0; !ret && i < pager->config.queues; i++)
         ret = open_queue(pager, i, err);
     for (unsigned i = 0; !ret && i < handler_count(pager); i++)
@@ -179,46 +158,38 @@ int queues_start(struct pager *pager, struct vmm_error *err)
     return ret;
 }
 
-int protection_start(struct pager *pager, struct vmm_error *err)
+int queues_start(struct pager *pager, unsigned needs, struct vmm_error *err)
 {
-    int ret = queues_start(pager, err);
+    int ret = pager->stopped ? error_stopped(err)
+                             : backing_check(pager->config.backing, needs, NULL, err);
 
-    if (ret)
-        return ret;
-    if (!pager->features.write_protect)
-        return error_set(err, ENOTSUP, "this kernel's userfaultfd cannot write-protect memory");
-    /* Taking a hole for a page would make a thread fault on its own claim. */
-    if (!pager->alias && pager->pagemap_fd < 0)
-        return error_set(err, ENOTSUP, "write protection needs /proc/self/pagemap; mount /proc");
-    return 0;
-}
-
-void gates_close(struct pager *pager)
-{
-    for (unsigned i = 0; i < pager->config.queues; i++)
-        pthread_rwlock_wrlock(&pager->queues[i].gate);
-}
-
-void gates_open(struct pager *pager)
-{
-    for (unsigned i = 0; i < pager->config.queues; i++)
-        pthread_rwlock_unlock(&pager->queues[i].gate);
+    if (!ret && !pager->lanes)
+        ret = pager_probe(pager->config.device_fd, &pager->features, err);
+    if (!ret)
+        ret = backing_check(pager->config.backing, needs, &pager->features, err);
+    /* Besides aging: taking a hole for a page would make a thread fault on its own claim. */
+    if (!ret && pager->map.pagemap_fd < 0 &&
+        needs & (pager->map.ops->zero_page ? CAN_WATCH | CAN_CAPTURE | CAN_EVICT : CAN_WATCH))
+        ret = error_set(err, ENOTSUP, "/proc/self/pagemap cannot be read; mount /proc");
+    return ret || pager->lanes ? ret : start_lanes(pager, err);
 }
 
 static unsigned modes_needed(const struct pager *pager)
 {
-    const struct page_source *source = pager->source;
-    unsigned modes = 0,
-             protection = pager->rwp ? UFFDIO_REGISTER_MODE_RWP : UFFDIO_REGISTER_MODE_WP;
+    unsigned modes = 0, protection = pager->map.ops->protection_mode;
 
-    if (source)
-        modes |=
-            UFFDIO_REGISTER_MODE_MISSING | (source->prefilled ? UFFDIO_REGISTER_MODE_MINOR : 0);
+    /* Such a backing starts with all of memory protected, and registers by itself from then on. */
+    if (!protection)
+        return UFFDIO_REGISTER_MODE_MISSING;
+    for (const struct attachment *each = pager->top; each; each = each->below)
+        if (each->source)
+            modes |=
+                UFFDIO_REGISTER_MODE_MISSING | (pager->prefilled ? UFFDIO_REGISTER_MODE_MINOR : 0);
     /* A hole cannot be protected, so a write to one must be caught as a missing page. */
     if (pager->store || pager->capture.owed)
         modes |= UFFDIO_REGISTER_MODE_MISSING | protection;
     /* On shared memory this turns fault-around off, which would map pages that nobody touched. */
-    if (pager->watching)
+    if (pager->map.watched)
         modes |= protection;
     return modes;
 }
@@ -231,8 +202,9 @@ static int register_stripes(struct pager *pager, unsigned modes)
     while (!ret && rest.first < rest.end) {
         struct span stripe = within_stripe(pager, rest);
 
-        ret = uffd_register(queue_of(pager, stripe.first)->fd, address_of(pager, stripe.first),
-                            bytes_in(pager, stripe), modes);
+        ret =
+            uffd_register(queue_of(pager, stripe.first)->fd, address_of(&pager->map, stripe.first),
+                          bytes_in(&pager->map, stripe), modes);
         rest.first = stripe.end;
     }
     if (!ret)
@@ -246,8 +218,11 @@ int queues_register(struct pager *pager, struct vmm_error *err)
     int ret = 0;
 
     gates_close(pager);
-    /* The kernel drops a mode only by way of none at all, when absent pages would read as zeros. */
-    if (modes & UFFDIO_REGISTER_MODE_MISSING)
+    /*
+     * The kernel drops a mode only by way of none at all, when absent pages would read as zeros
+     * and protected ones would look used.
+     */
+    if (modes & UFFDIO_REGISTER_MODE_MISSING || (modes && pager->map.ops->protection_arms))
         modes |= pager->modes;
     if (pager->modes & ~modes)
         ret = register_stripes(pager, 0);
@@ -258,43 +233,4 @@ int queues_register(struct pager *pager, struct vmm_error *err)
         madvise(pager->stages, 2 * stage_bytes(pager), MADV_DONTNEED);
     gates_open(pager);
     return ret ? error_code(err, ret, "cannot register guest memory with a userfaultfd") : 0;
-}
-
-int pager_delegate(struct pager *pager, int *uffd, struct vmm_error *err)
-{
-    int fd, ret = check_own_memory(pager, err);
-
-    if (ret)
-        return ret;
-    if (pager->lanes)
-        return error_set(
-            err, EBUSY,
-            "guest memory is being paged or aged, so an outside handler cannot serve it");
-    fd = uffd_open(pager->config.device_fd, O_NONBLOCK, UFFD_FEATURE_EVENT_REMOVE, NULL, err);
-    if (fd < 0)
-        return fd;
-    ret = uffd_register(fd, pager->layout.base, pager->config.size_bytes,
-                        UFFDIO_REGISTER_MODE_MISSING);
-    if (ret) {
-        close(fd);
-        return error_code(err, ret, "cannot register guest memory with a userfaultfd");
-    }
-    *uffd = pager->delegate_fd = fd;
-    return 0;
-}
-
-void pager_refuse_delegated(struct pager *pager)
-{
-    struct uffd_msg message;
-
-    if (pager->delegate_fd < 0)
-        return;
-    while (read(pager->delegate_fd, &message, sizeof(message)) == (ssize_t)sizeof(message)) {
-        uint64_t offset = message.arg.pagefault.address - (uintptr_t)pager->layout.base;
-
-        if (message.event == UFFD_EVENT_PAGEFAULT && offset < pager->config.size_bytes)
-            mprotect(address_of(pager, offset / pager->unit_bytes), pager->unit_bytes, PROT_NONE);
-    }
-    /* A fault that the handler has read and not served is made again, for the next call to see. */
-    uffd_wake(pager->delegate_fd, pager->layout.base, pager->config.size_bytes);
 }

@@ -10,10 +10,9 @@
 int table_create(struct table *table, uint64_t units)
 {
     size_t bytes = units * sizeof(*table->words);
-    void *words = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void *words = reserve_memory(bytes);
 
-    if (words == MAP_FAILED)
+    if (!words)
         return -ENOMEM;
     /* A boot touches a few words, which must not cost a huge page. */
     madvise(words, bytes, MADV_NOHUGEPAGE);
@@ -92,7 +91,7 @@ struct span table_claim(struct table *table, uint64_t unit, struct span window, 
 
 bool table_publish(struct table *table, struct span span, enum place place, uint32_t mark)
 {
-    uint32_t keep = UNIT_HOLDS | UNIT_REMAPPED | (place == PLACE_HERE ? UNIT_FETCHED : 0);
+    uint32_t keep = UNIT_HOLDS | (place == PLACE_HERE ? UNIT_FETCHED : 0);
     bool faulted = false;
 
     for (uint64_t unit = span.first; unit < span.end; unit++) {

@@ -1,6 +1,6 @@
 /*
- * The state of every unit of memory, in one atomic word each. A unit is a host page, or a huge page
- * on hugetlb. Any thread.
+ * The state of every unit of memory, in one atomic word each. A unit is a host page, unless the
+ * backing needs more. Any thread.
  *
  * Only the thread that has claimed a unit may change its place, its mapping or its protection. A
  * thread waits for a claim only while it has none of its own, so claims cannot deadlock.
@@ -24,17 +24,16 @@ static inline uint64_t span_length(struct span span)
 enum place {
     PLACE_UNSET,   /* stands for the table's `initial`, so that a new table need not be written */
     PLACE_HERE,    /* in the backing, where a hole means zeros */
-    PLACE_ABSENT,  /* with the source */
+    PLACE_ABSENT,  /* with a source */
     PLACE_EVICTED, /* in the store */
 };
 
 #define UNIT_PLACE    0x03u
 #define UNIT_CLAIMED  0x04u
-#define UNIT_ARRIVING 0x08u  /* claimed by a fetch, which ends in PLACE_HERE or in failure */
+#define UNIT_ARRIVING 0x08u  /* claimed by a fetch, after which it is no longer absent */
 #define UNIT_SLEEPERS 0x10u  /* the end of the claim must wake the futex */
 #define UNIT_FAULTED  0x20u  /* the end of the claim must wake the userfaultfd */
 #define UNIT_FETCHED  0x40u  /* brought here by a fault, which is evidence for prefetch */
-#define UNIT_REMAPPED 0x80u  /* anonymous memory has replaced the mapped file */
 #define UNIT_HOLD     0x100u /* the remaining bits count holds */
 #define UNIT_HOLDS    (~(UNIT_HOLD - 1))
 

@@ -9,7 +9,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "devices/block/io.h"
 #include "vmm/base/util.h"
 
 #define HEADER_BYTES      sizeof(struct virtio_blk_outhdr)
@@ -28,11 +27,10 @@ struct request {
 struct block {
     struct virtio virtio;
     struct virtio_blk_config config;
-    struct disk_image image;
-    struct io *io;
+    struct disk *disk;
     struct loop_watch completions;
     /* The kernel reports lost writes only once, so every later flush must fail too. */
-    bool writes_lost;
+    atomic_bool writes_lost;
     unsigned in_flight;
     struct request *free; /* allocated as the guest's queue depth needs them */
 };
@@ -62,7 +60,6 @@ static void start(struct block *block, struct request *request)
 {
     struct io_operation *op = &request->op;
 
-    op->fd = block->image.fd;
     op->iov = request->iov;
     if (op->kind == IO_READ)
         op->iov_count =
@@ -71,7 +68,7 @@ static void start(struct block *block, struct request *request)
         op->iov_count = chain_slice(&request->chain, MEMORY_READ,
                                     HEADER_BYTES + request->done_bytes, op->length, op->iov);
     block->in_flight++;
-    io_queue(block->io, op);
+    block->disk->ops->queue(block->disk, op);
 }
 
 static uint8_t outcome(struct block *block, const struct io_operation *op)
@@ -83,7 +80,8 @@ static uint8_t outcome(struct block *block, const struct io_operation *op)
         return VIRTIO_BLK_S_UNSUPP;
     if (op->result < 0) {
         virtio_host_error(&block->virtio, actions[op->kind], (int)op->result);
-        block->writes_lost |= op->kind == IO_SYNC;
+        if (op->kind == IO_SYNC)
+            block->writes_lost = true;
     }
     return op->result < 0 || (op->kind == IO_SYNC && block->writes_lost) ? VIRTIO_BLK_S_IOERR
                                                                          : VIRTIO_BLK_S_OK;
@@ -119,16 +117,18 @@ static void complete(struct block *block, struct request *request)
     }
 }
 
-/* Cached reads finish within io_submit(), and so are answered without another trip to the loop. */
+/*
+ * Cached reads finish as they are submitted, and so are answered without another trip to the loop.
+ */
 static bool exchange(struct block *block)
 {
     for (;;) {
-        bool submitted = io_submit(block->io);
-        struct io_operation *op = io_take(block->io);
+        bool submitted = block->disk->ops->submit(block->disk);
+        struct io_operation *op = block->disk->ops->take(block->disk);
 
         if (!op)
             return submitted;
-        for (; op; op = io_take(block->io))
+        for (; op; op = block->disk->ops->take(block->disk))
             complete(block, CONTAINER_OF(op, struct request, op));
     }
 }
@@ -136,7 +136,7 @@ static bool exchange(struct block *block)
 static uint8_t place(const struct block *block, struct io_operation *op, enum io_kind kind,
                      uint64_t sector, uint64_t length)
 {
-    if (length % SECTOR_BYTES || (kind != IO_READ && block->image.read_only) ||
+    if (length % SECTOR_BYTES || (kind != IO_READ && block->virtio.spec->read_only) ||
         !range_within(sector, length / SECTOR_BYTES, block->config.capacity))
         return VIRTIO_BLK_S_IOERR;
     *op = (struct io_operation){.kind = kind, .offset = sector * SECTOR_BYTES, .length = length};
@@ -178,7 +178,7 @@ static uint8_t plan(struct block *block, struct request *request)
         return place(block, &request->op, IO_WRITE, header.sector,
                      chain->bytes[MEMORY_READ] - HEADER_BYTES);
     case VIRTIO_BLK_T_FLUSH:
-        if (!block->virtio.spec->ignore_flush && !block->image.read_only)
+        if (!block->virtio.spec->ignore_flush && !block->virtio.spec->read_only)
             request->op.kind = IO_SYNC;
         return VIRTIO_BLK_S_OK;
     case VIRTIO_BLK_T_DISCARD:
@@ -259,7 +259,7 @@ static bool drain(struct virtio *device, uint64_t deadline_ns)
     for (exchange(block); block->in_flight; exchange(block)) {
         if (monotonic_ns() >= deadline_ns)
             return false;
-        poll(&(struct pollfd){io_fd(block->io), POLLIN, 0}, 1, RETRY_MS);
+        poll(&(struct pollfd){block->disk->event_fd, POLLIN, 0}, 1, RETRY_MS);
     }
     return true;
 }
@@ -268,18 +268,18 @@ static int block_open(struct virtio *device, struct vmm_error *err)
 {
     struct block *block = block_of(device);
     struct device_spec *spec = device->spec;
-    int ret = disk_image_open(&block->image, spec->path, spec->read_only, err);
+    int ret = disk_open(spec, spec->path, device->env->spawner, &block->disk, err);
 
     if (ret)
         return ret;
-    if (spec->saved && spec->capacity_bytes != block->image.size_bytes)
+    if (spec->saved && spec->capacity_bytes != block->disk->size_bytes)
         return error_set(err, EINVAL,
                          "the VM's disk '%s' has %" PRIu64 " bytes, but %s has %" PRIu64
                          "; give the same image or a copy",
-                         spec->id, spec->capacity_bytes, spec->path, block->image.size_bytes);
-    spec->capacity_bytes = block->image.size_bytes;
+                         spec->id, spec->capacity_bytes, spec->path, block->disk->size_bytes);
+    spec->capacity_bytes = block->disk->size_bytes;
     block->config = (struct virtio_blk_config){
-        .capacity = block->image.size_bytes / SECTOR_BYTES,
+        .capacity = block->disk->size_bytes / SECTOR_BYTES,
         .seg_max = QUEUE_MAX_SIZE - 2, /* the header and the status take one each */
         .max_discard_sectors = MAX_RANGE_SECTORS,
         .max_discard_seg = 1,
@@ -294,11 +294,8 @@ static int block_open(struct virtio *device, struct vmm_error *err)
         FEATURE(VIRTIO_BLK_F_SEG_MAX) | FEATURE(VIRTIO_BLK_F_FLUSH) |
         (spec->read_only ? FEATURE(VIRTIO_BLK_F_RO)
                          : FEATURE(VIRTIO_BLK_F_DISCARD) | FEATURE(VIRTIO_BLK_F_WRITE_ZEROES));
-    ret = io_create(spec->no_io_uring, device->env->spawner, &block->io, err);
-    if (ret)
-        return ret;
-    block->completions =
-        (struct loop_watch){.fd = io_fd(block->io), .ready = completions_ready, .opaque = block};
+    block->completions = (struct loop_watch){
+        .fd = block->disk->event_fd, .ready = completions_ready, .opaque = block};
     ret = loop_watch(device->env->loop, &block->completions, EPOLLIN);
     return ret ? error_code(err, ret, "cannot watch disk '%s'", spec->id) : 0;
 }
@@ -308,64 +305,78 @@ static void block_close(struct virtio *device)
     struct block *block = block_of(device);
 
     loop_watch(device->env->loop, &block->completions, 0);
-    io_destroy(block->io);
-    disk_image_close(&block->image);
+    disk_close(block->disk);
     for (struct request *request; (request = block->free); free(request))
         block->free = request->next_free;
 }
 
 static int claim(struct virtio *device, struct vmm_error *err)
 {
-    return disk_image_lock(&block_of(device)->image, device->spec->path, err);
+    struct disk *disk = block_of(device)->disk;
+
+    return disk->ops->claim(disk, device->spec->path, err);
+}
+
+static int share(struct virtio *device, struct vmm_error *err)
+{
+    struct block *block = block_of(device);
+    int ret = block->disk->ops->share(block->disk);
+
+    if (ret)
+        block->writes_lost = true;
+    return ret ? error_code(err, ret, "cannot flush disk image %s", device->spec->path) : 0;
 }
 
 static int release(struct virtio *device, struct vmm_error *err)
 {
-    struct block *block = block_of(device);
+    int ret = share(device, err);
 
-    if (block->image.shared && !block->image.read_only && fdatasync(block->image.fd) < 0) {
-        block->writes_lost = true;
-        return error_errno(err, "cannot flush disk image %s", device->spec->path);
-    }
-    disk_image_unlock(&block->image);
-    return 0;
+    if (!ret)
+        block_of(device)->disk->ops->release(block_of(device)->disk);
+    return ret;
 }
 
 static void code(struct virtio *device, struct codec *codec)
 {
-    codec_bool(codec, &block_of(device)->writes_lost);
+    bool lost = block_of(device)->writes_lost;
+
+    codec_bool(codec, &lost);
+    block_of(device)->writes_lost = lost;
 }
 
-static bool same_file(const struct disk_image *a, const struct disk_image *b)
+static bool same_disk(const struct disk *a, const struct disk *b)
 {
     return a->device == b->device && a->inode == b->inode;
 }
 
-int block_prepare(struct virtio *device, const char *path, struct disk_image *image,
+int block_prepare(struct virtio *device, const char *path, struct disk **disk,
                   struct vmm_error *err)
 {
-    int ret = disk_image_open(image, path, device->spec->read_only, err);
+    int ret = disk_open(device->spec, path, device->env->spawner, disk, err);
 
-    if (!ret && !same_file(image, &block_of(device)->image))
-        ret = disk_image_lock(image, path, err);
+    if (!ret && !same_disk(*disk, block_of(device)->disk))
+        ret = (*disk)->ops->claim(*disk, path, err);
     return ret;
 }
 
-bool block_switch(struct virtio *device, struct disk_image *image, uint64_t deadline_ns)
+bool block_switch(struct virtio *device, struct disk **disk, uint64_t deadline_ns)
 {
     struct block *block = block_of(device);
-    struct disk_image old = block->image;
+    struct disk *old = block->disk;
 
     if (!virtio_drain(device, deadline_ns))
         return false;
-    if (same_file(image, &old)) {
-        block->image.size_bytes = image->size_bytes;
+    if (same_disk(*disk, old)) {
+        old->size_bytes = (*disk)->size_bytes;
     } else {
-        block->image = *image;
+        loop_watch(device->env->loop, &block->completions, 0);
+        block->disk = *disk;
+        block->completions.fd = block->disk->event_fd;
+        loop_watch(device->env->loop, &block->completions, EPOLLIN);
         block->writes_lost = false;
-        *image = old;
+        *disk = old;
     }
-    block->config.capacity = block->image.size_bytes / SECTOR_BYTES;
+    block->config.capacity = block->disk->size_bytes / SECTOR_BYTES;
     virtio_config_changed(device);
     return true;
 }
@@ -377,6 +388,7 @@ const struct virtio_type block_type = {
     .open = block_open,
     .close = block_close,
     .claim = claim,
+    .share = share,
     .release = release,
     .code = code,
     .serve = serve,

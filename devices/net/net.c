@@ -3,13 +3,12 @@
 #include <endian.h>
 #include <net/if_arp.h>
 #include <string.h>
-#include <unistd.h>
 
 #include <linux/if_tun.h>
 #include <linux/virtio_ids.h>
 #include <linux/virtio_net.h>
 
-#include "devices/net/tap.h"
+#include "devices/net/backend.h"
 #include "vmm/base/util.h"
 
 #define HEADER_BYTES sizeof(struct virtio_net_hdr_v1)
@@ -29,6 +28,7 @@ enum {
 struct net {
     struct virtio virtio;
     struct virtio_net_config config;
+    const struct net_backend *backend;
     struct loop_watch tap; /* its fd is -1 while a migration's other side may have the tap */
     bool readable, broken, offloads_set;
     unsigned announcements;
@@ -61,8 +61,8 @@ static void transmit(struct net *net)
 
         if (length < HEADER_BYTES || length > MAX_PACKET_BYTES)
             queue_fail(queue, "a packet has no header or is too long");
-        else if (writev(net->tap.fd, iov, (int)chain_slice(&chain, MEMORY_READ, 0, length, iov)) <
-                 0)
+        else if (net->backend->send(net->tap.fd, iov,
+                                    (int)chain_slice(&chain, MEMORY_READ, 0, length, iov)) < 0)
             virtio_host_error(device, "send a packet to the tap", errno);
         else
             virtio_account(device, DIRECTION_OUT, DIRECTION_OUT, length - HEADER_BYTES);
@@ -105,7 +105,8 @@ static bool deliver(struct net *net, struct queue *queue)
 
 static bool read_packet(struct net *net)
 {
-    ssize_t length = read(net->tap.fd, net->packet.bytes, sizeof(net->packet.bytes));
+    ssize_t length =
+        net->backend->receive(net->tap.fd, net->packet.bytes, sizeof(net->packet.bytes));
 
     if (length < 0 && errno == EBADFD) {
         virtio_host_error(&net->virtio, "read the tap, which has been deleted", errno);
@@ -153,7 +154,7 @@ static void announce(struct net *net)
         memcpy(frame.ethernet.ether_shost, net->config.mac, ETH_ALEN);
         memcpy(frame.sender, net->config.mac, ETH_ALEN);
         memcpy(frame.target, net->config.mac, ETH_ALEN);
-        if (write(net->tap.fd, &frame, sizeof(frame)) < 0)
+        if (net->backend->send(net->tap.fd, &(struct iovec){&frame, sizeof(frame)}, 1) < 0)
             virtio_host_error(&net->virtio, "announce the guest's address on the tap", errno);
         net->announcements--;
         net->announce_ns = deadline_after_ms(ANNOUNCEMENT_MS);
@@ -172,7 +173,7 @@ static void set_offloads(struct net *net)
     if (offloads && virtio_has(device, VIRTIO_NET_F_GUEST_ECN))
         offloads |= TUN_F_TSO_ECN;
     offloads = virtio_has(device, VIRTIO_NET_F_GUEST_CSUM) ? offloads | TUN_F_CSUM : 0;
-    ret = tap_set_offloads(net->tap.fd, offloads);
+    ret = net->backend->set_offloads(net->tap.fd, offloads);
     if (ret)
         virtio_host_error(&net->virtio, "set the tap's offloads", ret);
     net->offloads_set = true;
@@ -220,7 +221,7 @@ static int claim(struct virtio *device, struct vmm_error *err)
 
     if (net->tap.fd >= 0)
         return 0;
-    net->tap.fd = tap_open(device->spec->path, err);
+    net->tap.fd = net->backend->open(device->spec->path, err);
     net->broken = net->offloads_set = false;
     return net->tap.fd < 0 ? net->tap.fd : 0;
 }
@@ -242,6 +243,7 @@ static int net_open(struct virtio *device, struct vmm_error *err)
     struct net *net = net_of(device);
     int ret;
 
+    net->backend = &tap_backend;
     net->tap = (struct loop_watch){.fd = -1, .ready = tap_ready, .opaque = net};
     memcpy(net->config.mac, device->spec->mac, ETH_ALEN);
     device->config = &net->config;

@@ -1,13 +1,13 @@
-#include "devices/net/tap.h"
-
-#include <fcntl.h>
 #include <net/if.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <unistd.h>
 
 #include <linux/if_tun.h>
 #include <linux/virtio_net.h>
 
+#include "devices/net/backend.h"
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
 static int explain(const char *name, struct vmm_error *err)
@@ -24,7 +24,7 @@ static int explain(const char *name, struct vmm_error *err)
     return error_errno(err, "cannot attach to tap %s", name);
 }
 
-int tap_open(const char *name, struct vmm_error *err)
+static int tap_open(const char *name, struct vmm_error *err)
 {
     struct ifreq request = {.ifr_flags = IFF_TAP | IFF_NO_PI | IFF_VNET_HDR};
     int header_bytes = sizeof(struct virtio_net_hdr_v1);
@@ -39,7 +39,7 @@ int tap_open(const char *name, struct vmm_error *err)
                          "there is no tap %s; make it with 'ip tuntap add %s mode tap'", name,
                          name);
     memcpy(request.ifr_name, name, strlen(name));
-    fd = open("/dev/net/tun", O_RDWR | O_NONBLOCK | O_CLOEXEC);
+    fd = host_open(HOST_TUN);
     if (fd < 0)
         return error_errno(err, "cannot open /dev/net/tun");
     if (!ioctl(fd, TUNSETIFF, &request) && !ioctl(fd, TUNSETVNETHDRSZ, &header_bytes))
@@ -48,7 +48,9 @@ int tap_open(const char *name, struct vmm_error *err)
     return explain(name, err);
 }
 
-int tap_set_offloads(int fd, unsigned offloads)
+static int set_offloads(int fd, unsigned offloads)
 {
     return ioctl(fd, TUNSETOFFLOAD, (unsigned long)offloads) < 0 ? error_negative(errno) : 0;
 }
+
+const struct net_backend tap_backend = {tap_open, set_offloads, writev, read};

@@ -46,9 +46,20 @@ static bool refuse(struct queue *queue, const char *fault)
 static bool hold(struct queue *queue, uint64_t gpa, size_t length, enum memory_access access,
                  struct memory_span *span)
 {
-    int ret = memory_acquire(queue->memory, gpa, length, access, span);
+    int ret = (queue->wait && !queue->wait->failed ? memory_try_acquire : memory_acquire)(
+        queue->memory, gpa, length, access, span);
 
-    return !ret || refuse(queue, ret == -EFAULT ? "an address is outside guest memory" : "");
+    if (ret != -EAGAIN || !queue->wait)
+        return !ret || refuse(queue, ret == -EFAULT ? "an address is outside guest memory" : "");
+    wait_add(queue->wait, gpa, length);
+    queue->waiting = true;
+    return false;
+}
+
+static bool hold_ring(struct queue *queue, uint64_t gpa, size_t length, enum memory_access access,
+                      struct memory_span *span)
+{
+    return span->host || hold(queue, gpa, length, access, span);
 }
 
 static bool hold_rings(struct queue *queue)
@@ -57,23 +68,26 @@ static bool hold_rings(struct queue *queue)
 
     if (queue->used.host)
         return true;
-    if (!queue->ready || queue->fault)
+    if (!queue->ready || queue->fault || queue->waiting)
         return false;
     if (size > QUEUE_MAX_SIZE || __builtin_popcountl(size) != 1)
         return refuse(queue, "its size is impossible");
     if (queue->table_gpa % VRING_DESC_ALIGN_SIZE || queue->avail_gpa % VRING_AVAIL_ALIGN_SIZE ||
         queue->used_gpa % VRING_USED_ALIGN_SIZE)
         return refuse(queue, "a ring is misaligned");
-    return hold(queue, queue->table_gpa, size * sizeof(struct vring_desc), MEMORY_READ,
-                &queue->table) &&
-           hold(queue, queue->avail_gpa, RING_FIELD_BYTES + size * sizeof(uint16_t), MEMORY_READ,
-                &queue->avail) &&
-           hold(queue, queue->used_gpa, RING_FIELD_BYTES + size * sizeof(struct vring_used_elem),
-                MEMORY_WRITE, &queue->used);
+    return hold_ring(queue, queue->table_gpa, size * sizeof(struct vring_desc), MEMORY_READ,
+                     &queue->table) &&
+           hold_ring(queue, queue->avail_gpa, RING_FIELD_BYTES + size * sizeof(uint16_t),
+                     MEMORY_READ, &queue->avail) &&
+           hold_ring(queue, queue->used_gpa,
+                     RING_FIELD_BYTES + size * sizeof(struct vring_used_elem), MEMORY_WRITE,
+                     &queue->used);
 }
 
 void queue_stop(struct queue *queue)
 {
+    if (queue->wait)
+        wait_cancel(queue->wait);
     memory_release(queue->memory, &queue->table);
     memory_release(queue->memory, &queue->avail);
     memory_release(queue->memory, &queue->used);
@@ -108,7 +122,7 @@ static bool has_chain(struct queue *queue)
 {
     uint16_t index;
 
-    if (!hold_rings(queue) || queue->fault)
+    if (!hold_rings(queue) || queue->fault || queue->waiting)
         return false;
     index = ring_load(&avail_ring(queue)->idx);
     if (index == queue->next_avail)
@@ -205,29 +219,31 @@ bool queue_pop_addresses(struct queue *queue, struct chain *chain)
 
 bool queue_pop(struct queue *queue, struct chain *chain)
 {
-    if (!queue_pop_addresses(queue, chain))
-        return false;
-    for (unsigned i = 0; i < chain->count; i++) {
-        struct memory_span *span = &chain->parts[i].span;
+    bool whole = queue_pop_addresses(queue, chain);
 
-        if (span->length && !hold(queue, chain->parts[i].gpa, span->length, span->access, span)) {
-            chain->count = i;
-            chain_release(queue, chain);
-            return false;
-        }
+    if (!whole)
+        return false;
+    /* It goes on past an absent buffer, so that one wait brings them all. */
+    for (struct chain_part *part = chain->parts; part < chain->parts + chain->count; part++)
+        if (part->span.length)
+            whole &= hold(queue, part->gpa, part->span.length, part->span.access, &part->span);
+    if (!whole) {
+        chain_release(queue, chain);
+        queue->next_avail--;
     }
-    return true;
+    return whole;
 }
 
-void queue_push(struct queue *queue, uint16_t head, uint32_t written_bytes)
+bool queue_push(struct queue *queue, uint16_t head, uint32_t written_bytes)
 {
     struct vring_used_elem *entry;
 
     if (!hold_rings(queue))
-        return;
+        return false;
     entry = &used_ring(queue)->ring[queue->next_used++ & (queue->size - 1)];
     *entry = (struct vring_used_elem){head, written_bytes};
     memory_mark_dirty(queue->memory, entry, sizeof(*entry));
+    return true;
 }
 
 void queue_finish(struct queue *queue, struct chain *chain, uint32_t written_bytes)

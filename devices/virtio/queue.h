@@ -7,13 +7,15 @@
 
 #include <sys/uio.h>
 
+#include "devices/virtio/fetcher.h"
 #include "vmm/base/codec.h"
-#include "vmm/core/memory.h"
 
 #define QUEUE_MAX_SIZE 256 /* also the most buffers in a chain */
 
 struct queue {
     struct guest_memory *memory;
+    struct wait *wait; /* NULL if memory is never slow to come */
+    bool waiting;      /* for memory, so that it seems empty until the device's next turn */
     /* As the driver set them. Only `ready` may change while it is set. */
     uint32_t size;
     uint64_t table_gpa, avail_gpa, used_gpa;
@@ -58,8 +60,10 @@ bool queue_pop(struct queue *queue, struct chain *chain);
 /* The same without touching the buffers, which need no release. */
 bool queue_pop_addresses(struct queue *queue, struct chain *chain);
 
-/* Gives a chain back. The driver sees it after queue_publish(). */
-void queue_push(struct queue *queue, uint16_t head, uint32_t written_bytes);
+/*
+ * Gives a chain back. The driver sees it after queue_publish(). False if the rings are not there.
+ */
+bool queue_push(struct queue *queue, uint16_t head, uint32_t written_bytes);
 
 /* chain_release() and queue_push(). */
 void queue_finish(struct queue *queue, struct chain *chain, uint32_t written_bytes);

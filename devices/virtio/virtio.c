@@ -64,17 +64,21 @@ static void publish(struct virtio *device)
 
 void virtio_serve(struct virtio *device)
 {
-    bool again = false;
+    bool again = false, pending[VIRTIO_MAX_QUEUES] = {0};
 
     if (device->running && virtio_driven(device)) {
         for (struct queue *queue = device->queues; queue < queues_end(device); queue++) {
             queue->event_index = virtio_has(device, VIRTIO_RING_F_EVENT_IDX);
             queue->budget = TURN_REQUESTS;
             queue->look_again = false;
+            queue->waiting = pending[queue - device->queues] = queue->wait && queue->wait->pending;
         }
         device->type->serve(device);
-        for (struct queue *queue = device->queues; queue < queues_end(device); queue++)
+        for (struct queue *queue = device->queues; queue < queues_end(device); queue++) {
             again |= queue->look_again;
+            if (queue->wait && !pending[queue - device->queues])
+                wait_settle(queue->wait);
+        }
     }
     publish(device);
     if (device->running && !virtio_driven(device))
@@ -168,7 +172,8 @@ static void reset(struct virtio *device)
         device->type->reset(device);
     for (struct queue *queue = device->queues; queue < queues_end(device); queue++) {
         queue_stop(queue);
-        *queue = (struct queue){.memory = device->env->memory, .size = QUEUE_MAX_SIZE};
+        *queue = (struct queue){
+            .memory = device->env->memory, .wait = queue->wait, .size = QUEUE_MAX_SIZE};
     }
     device->features = device->status = 0;
     device->offered_select = device->features_select = device->queue_select = 0;
@@ -209,6 +214,12 @@ void virtio_set_running(struct virtio *device, bool running)
     device->loaded = false;
 }
 
+static void take_limits(struct virtio *device)
+{
+    for (int i = 0; i < DIRECTIONS; i++)
+        limiter_set(&device->limiters[i], &device->spec->limits[i]);
+}
+
 int virtio_code(struct virtio *device, struct state *state, uint32_t instance,
                 struct vmm_error *err)
 {
@@ -232,12 +243,13 @@ int virtio_code(struct virtio *device, struct state *state, uint32_t instance,
     if (codec->reading) {
         device->interrupt_causes = causes;
         device->loaded = true;
+        take_limits(device);
     }
     return state_end(state, err);
 }
 
 int virtio_create(const struct virtio_type *type, struct device_env *env, struct device_spec *spec,
-                  struct virtio **out, struct vmm_error *err)
+                  struct fetcher *fetcher, struct virtio **out, struct vmm_error *err)
 {
     struct virtio *device = *out = calloc(1, type->size);
     int ret;
@@ -256,8 +268,15 @@ int virtio_create(const struct virtio_type *type, struct device_env *env, struct
     };
     for (struct queue *queue = device->queues; queue < queues_end(device); queue++)
         *queue = (struct queue){.memory = env->memory, .size = QUEUE_MAX_SIZE};
-    for (int i = 0; i < DIRECTIONS; i++)
-        limiter_set(&device->limiters[i], &spec->limits[i]);
+    if (fetcher && !(device->waits = calloc(type->queue_count, sizeof(*device->waits))))
+        return error_no_memory(err);
+    for (unsigned i = 0; fetcher && i < type->queue_count; i++) {
+        device->queues[i].wait = &device->waits[i];
+        device->waits[i].fetcher = fetcher;
+        device->waits[i].event_fd = device->doorbell.fd;
+    }
+    take_limits(device);
+    device->opened = true;
     ret = type->open ? type->open(device, err) : 0;
     if (ret)
         return ret;
@@ -274,12 +293,13 @@ void virtio_destroy(struct virtio *device)
         return;
     if (device->slot)
         reset(device);
-    if (device->type->close)
+    if (device->type->close && device->opened)
         device->type->close(device);
     loop_watch(device->env->loop, &device->doorbell, 0);
     loop_watch(device->env->loop, &device->timer, 0);
     close_fd(&device->doorbell.fd);
     close_fd(&device->timer.fd);
     close_fd(&device->acknowledged_fd);
+    free(device->waits);
     free(device);
 }

@@ -25,6 +25,7 @@ struct virtio_type {
     int (*open)(struct virtio *device, struct vmm_error *err);
     void (*close)(struct virtio *device);
     int (*claim)(struct virtio *device, struct vmm_error *err);
+    int (*share)(struct virtio *device, struct vmm_error *err); /* also while it runs */
     int (*release)(struct virtio *device, struct vmm_error *err);
     void (*code)(struct virtio *device, struct codec *codec);
 
@@ -54,8 +55,10 @@ struct virtio {
     uint32_t status, config_generation;
     uint32_t offered_select, features_select, queue_select;
     struct queue queues[VIRTIO_MAX_QUEUES];
+    struct wait *waits; /* one for each, or NULL */
     struct limiter limiters[DIRECTIONS];
 
+    bool opened;
     bool running; /* the VM is not paused */
     bool loaded;  /* and has not run since */
     struct loop_watch doorbell, timer;
@@ -72,9 +75,11 @@ struct virtio {
 
 /* ---- For the set of devices ---- */
 
-/* `spec` outlives the device. After a failure, destroy whatever `*device` is. */
+/*
+ * `spec` and `fetcher`, if any, outlive the device. After a failure, destroy whatever `*device` is.
+ */
 int virtio_create(const struct virtio_type *type, struct device_env *env, struct device_spec *spec,
-                  struct virtio **device, struct vmm_error *err);
+                  struct fetcher *fetcher, struct virtio **device, struct vmm_error *err);
 void virtio_destroy(struct virtio *device);
 
 /* On the loop. After a pause, virtio_drain() finishes what is in flight. */

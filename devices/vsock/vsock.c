@@ -263,6 +263,9 @@ static bool give_notice(struct vsock *vsock)
             queue_finish(queue, &chain, chain_write(&chain, 0, &event, sizeof(event)));
             vsock->event_count = queue_listen(queue);
             vsock->notice = NOTICE_SENT;
+        } else if (queue->waiting) {
+            vsock->notice = NOTICE_OWED;
+            return false;
         }
     }
     if (vsock->notice == NOTICE_NONE)

@@ -7,10 +7,20 @@
 #define STACK_BYTES 8192
 #define NO_DEADLINE UINT64_MAX
 
+#ifdef WORKLOAD_ON_THREADS
+/* On the tests' guest of threads, memory lies anywhere, and no hypervisor logs writes. */
+void *at_address(uint64_t gpa);
+uint64_t gpa_of(const void *address);
+void platform_wrote(const void *address, uint64_t size_bytes);
+#else
 static inline void *at_address(uint64_t gpa)
 {
     return (void *)gpa; /* NOLINT(performance-no-int-to-ptr): memory is mapped one to one */
 }
+
+#define gpa_of(address)                     ((uint64_t)(address))
+#define platform_wrote(address, size_bytes) ((void)0)
+#endif
 
 /* Reports RAM with ram_add() and returns the command line. Runs first, on CPU 0. */
 const char *platform_discover(uint64_t boot_info_gpa);

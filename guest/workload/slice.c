@@ -53,7 +53,7 @@ static uint64_t *page_at(const struct slice *slice, uint64_t page)
 
 static uint64_t key_of(const struct slice *slice, const uint64_t *page, uint64_t generation)
 {
-    return pattern_key(slice->spec->seed, (uint64_t)page, generation);
+    return pattern_key(slice->spec->seed, gpa_of(page), generation);
 }
 
 static bool is_written(const struct slice *slice, uint64_t slot)
@@ -83,7 +83,7 @@ static void report_bad(struct slice *slice, const uint64_t *page, uint64_t found
                        uint64_t generation)
 {
     if (__atomic_add_fetch(&slice->bad_pages, 1, __ATOMIC_RELAXED) <= MAX_REPORTED_PAGES)
-        print("bad gpa=0x%lx kind=%s generation=%lu\n", (uint64_t)page,
+        print("bad gpa=0x%lx kind=%s generation=%lu\n", gpa_of(page),
               diagnose(slice, page, found, generation), generation);
 }
 
@@ -92,6 +92,7 @@ void slice_fill(const struct slice *slice)
     for (uint64_t i = 0; i < slice->walk.pages; i++) {
         uint64_t *page = page_at(slice, i);
         pattern_fill(page, slice->first_word, slice->end_word, key_of(slice, page, 0));
+        platform_wrote(page, slice->spec->page_bytes);
     }
 }
 
@@ -112,8 +113,10 @@ void slice_touch(struct slice *slice)
     if (found != pattern_word(key, first) ||
         pattern_differs(page, first + 1, slice->touched_end_word, key))
         report_bad(slice, page, found, generation);
-    if (write)
+    if (write) {
         pattern_fill(page, first + 1, slice->touched_end_word, next_key);
+        platform_wrote(page, slice->touched_end_word * sizeof(*page));
+    }
 
     if (++slice->position == slice->walk.slots) {
         slice->position = 0;

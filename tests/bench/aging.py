@@ -7,9 +7,9 @@ import subprocess
 import time
 from pathlib import Path
 
-from harness import Vm, Vmm
+from harness import Vm
 from harness.aging import MIB, ask, run_workload, stats
-from harness.bench import Table, alternate
+from harness.bench import Table, alternate, any_vmm
 from harness.plot import add_plot_option, save_plot
 
 Figures = dict[str, float]
@@ -35,7 +35,7 @@ def host_bytes(vm: Vm) -> int:
 def one_run(args: argparse.Namespace, aged: bool, backend: str = "") -> Figures:
     """Everything is timed from the moment when the guest has filled its memory."""
     options = ["--reclaim-after", f"{args.period}s"] if aged else ["--memory-backend", backend]
-    with Vmm() as vmm:
+    with any_vmm() as vmm:
         vm = run_workload(vmm, *options, size=args.memory, hot=args.hot)
         deadline = time.monotonic() + PERIODS * args.period
         ask(vm, "s")

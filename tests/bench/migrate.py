@@ -17,7 +17,8 @@ from pathlib import Path
 
 from harness import Process, Vm, Vmm, build_dir, wait_until
 from harness.api import Api, spec
-from harness.bench import Table, alternate, medians
+from harness.bench import Table, alternate, any_vmm, medians
+from harness.host import has_kvm
 from harness.plot import add_plot_option, save_plot
 from harness.qemu import Qemu
 
@@ -193,6 +194,9 @@ class Report(Table):
     def add_runs(self, case: str, runs: Runs, figure: str, at_most: float | None = None) -> None:
         """Compares us with whichever of QEMU's two modes is better at this figure."""
         ours, *theirs = ([run[figure] for run in results] for results in runs.values())
+        if not theirs:
+            self.add(case, "ms", statistics.median(ours))
+            return
         peer = min(theirs, key=statistics.median)
         self.add(case, "ms", statistics.median(ours), statistics.median(peer), at_most=at_most)
         if at_most:
@@ -200,9 +204,10 @@ class Report(Table):
 
 
 def compare(vmm: Vmm, route: Route, memory_mib: int, rounds: int) -> Runs:
-    return alternate({"vmm": lambda: Ours(vmm, route).measure(memory_mib),
-                      "plain": lambda: measure_qemu(vmm, route, memory_mib, False),
-                      "preempt": lambda: measure_qemu(vmm, route, memory_mib, True)}, rounds)
+    """QEMU needs KVM."""
+    peers = {"plain": lambda: measure_qemu(vmm, route, memory_mib, False),
+             "preempt": lambda: measure_qemu(vmm, route, memory_mib, True)} if has_kvm() else {}
+    return alternate({"vmm": lambda: Ours(vmm, route).measure(memory_mib), **peers}, rounds)
 
 
 def row_unix(vmm: Vmm, table: Report, rounds: int) -> None:
@@ -219,6 +224,10 @@ def row_tcp(vmm: Vmm, table: Report, rounds: int) -> None:
 def row_tls(vmm: Vmm, table: Report, rounds: int) -> None:
     runs = compare(vmm, Route("127.0.0.1", tls=True), MEMORY_MIB, rounds)
     table.add_runs("512 MiB, loopback TLS", runs, "total_ms", at_most=2 / 3)
+    ms = medians({"tls": lambda: Ours(vmm, Route("127.0.0.1", tls=True)).measure(MEMORY_MIB),
+                  "tcp": lambda: Ours(vmm, Route("127.0.0.1")).measure(MEMORY_MIB)}, rounds)
+    table.add("Ours with TLS, over ours without", "x", ms["tls"]["total_ms"] / ms["tcp"]["total_ms"],
+              at_most=2)
 
 
 def row_stall(vmm: Vmm, table: Report, rounds: int) -> None:
@@ -316,7 +325,7 @@ def main() -> int:
     spec()  # or the first request would be timed with it
     table = Report()
     for name in options.rows or ROWS:
-        with Vmm() as vmm:
+        with any_vmm() as vmm:
             ROWS[name](vmm, table, options.rounds)
     table.print()
     if table.panels:

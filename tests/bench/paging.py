@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from harness import ARCH, Vmm
-from harness.bench import Table, medians
+from harness.bench import Table, any_vmm, medians
+from harness.host import has_kvm
 from lab.debian import run
 from lab.paths import cached
 from lab.source import SOURCE_PACKAGE, linux_source
@@ -49,13 +50,13 @@ def report(results: Mapping[str, Mapping[str, float]], size: str, crowd_size: st
     rate = {name: figures[RATE] for name, figures in results.items()}
 
     table = Table("Demand paging (the two tools' guests differ)", peer=PEER)
-    for n in (1, 2):
-        for name in ("queues", "exits"):
-            table.add(f"Prefetch off, -v {n}, {name}", "pages/s", rate[f"{name} {n}"],
-                      rate[f"peer {n}"], at_least=1.2)
-    table.add("Prefetch auto, sequential", "pages/s", rate["sequential"], rate["peer 1"],
-              at_least=15)
-    table.add("Prefetch auto, random order", "pages/s", rate["random"], rate["peer 1"], at_least=5)
+    for case, name, vcpus, least in (
+            *((f"Prefetch off, -v {n}, {kind}", f"{kind} {n}", n, 1.2)
+              for n in (1, 2) for kind in ("queues", "exits")),
+            ("Prefetch auto, sequential", "sequential", 1, 15),
+            ("Prefetch auto, random order", "random", 1, 5)):
+        theirs = rate.get(f"peer {vcpus}")  # it needs KVM
+        table.add(case, "pages/s", rate[name], theirs, at_least=theirs and least)
     table.print()
 
     table = Table(f"Arrangements and scaling on our own guest, prefetch off ({size} for each vCPU "
@@ -91,10 +92,11 @@ def main() -> None:
     cores = sorted(os.sched_getaffinity(0))
     size, crowd_size = ("128M", "128M") if args.full else ("32M", "2M")
 
-    with Vmm() as vmm:
+    with any_vmm() as vmm:
         contenders: dict[str, Callable[[], Mapping[str, float]]] = {}
         for n in (1, 2):
-            contenders[f"peer {n}"] = partial(peer, f"-v {n}")
+            if has_kvm():
+                contenders[f"peer {n}"] = partial(peer, f"-v {n}")
             contenders[f"queues {n}"] = partial(ours, vmm, f"-v {n}")
             contenders[f"exits {n}"] = partial(ours, vmm, f"-v {n} --faults exit")
         for name, flags in {

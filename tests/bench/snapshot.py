@@ -10,13 +10,15 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from harness import Process, Vmm, build_dir, wait_until
-from harness.bench import Table, alternate, medians
+from harness import Process, Vm, Vmm, build_dir, wait_until
+from harness.bench import Table, alternate, any_vmm, medians
+from harness.host import has_kvm
 from harness.qemu import Qemu
-from harness.snapshots import MIB, ask, drop_from_cache, start_workload
+from harness.snapshots import LOADS, MIB, ask, drop_from_cache, start_workload
 
 # Fills all of its memory, and then prints as soon as it runs.
 TALKATIVE = "hot=64K,rest=1ms,progress=1ms"
+WRITER = "pattern=random,hot=256M"
 
 
 def middle(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
@@ -62,6 +64,10 @@ def peer(vmm: Vmm, folder: Path, table: Table) -> None:
         return lambda: first_output_ms(vmm.restore(path, "--load", load))
 
     path = save(vmm, folder / "ours", TALKATIVE, 1024)
+    if not has_kvm():
+        for load, taken_ms in middle({load: ours(load) for load in LOADS}, 5).items():
+            table.add(f"Restore of 1 GiB, {load}", "ms", taken_ms)
+        return
     with open(f"{folder}/theirs", "w+b") as stream:
         with qemu() as source:
             source.expect("progress")
@@ -69,7 +75,7 @@ def peer(vmm: Vmm, folder: Path, table: Table) -> None:
             source.qmp("migrate", {"uri": f"exec:cat >{shlex.quote(stream.name)}"})
             wait_until(lambda: str(source.qmp("query-migrate")["status"]) == "completed")
         os.fsync(stream.fileno())
-        ms = middle({"QEMU": theirs, **{load: ours(load) for load in ("lazy", "map", "eager")}}, 5)
+        ms = middle({"QEMU": theirs, **{load: ours(load) for load in LOADS}}, 5)
     table.add("Lazy restore of 1 GiB, against QEMU", "ms", ms["lazy"], ms["QEMU"], at_most=0.1)
     table.add("Mapped restore of 1 GiB, against QEMU", "ms", ms["map"], ms["QEMU"])
     table.add("Eager restore of 1 GiB, against QEMU", "ms", ms["eager"], ms["QEMU"])
@@ -95,19 +101,21 @@ def prefetch(vmm: Vmm, folder: Path, table: Table) -> None:
               ms["adaptive"])
 
 
-def pause(vmm: Vmm, folder: Path, table: Table) -> None:
-    def measure(*args: str) -> dict[str, float]:
-        vm.send("s")
-        vm.expect(r"^stats .*\n")
-        time.sleep(0.1)  # it notices no stall until it has finished printing
-        report = vm.json("snapshot", folder / "snap", *args, timeout=600)
-        vm.send("s")
-        stall_ns = int(vm.expect(r"^stats .*max_ns=(\d+)\n")[1])
-        (folder / "snap").unlink()
-        return {"pause": report["downtime_ms"], "stall": stall_ns / 1e6}
+def save_and_time(vm: Vm, folder: Path, *args: str) -> dict[str, float]:
+    vm.send("s")
+    vm.expect(r"^stats .*\n")
+    time.sleep(0.1)  # it notices no stall until it has finished printing
+    report = vm.json("snapshot", folder / "snap", *args, timeout=600)
+    vm.send("s")
+    stall_ns = int(vm.expect(r"^stats .*max_ns=(\d+)\n")[1])
+    (folder / "snap").unlink()
+    return {"pause": report["downtime_ms"], "stall": stall_ns / 1e6, "total": report["total_ms"]}
 
-    with start_workload(vmm, "pattern=random,hot=256M", memory="2G") as vm:
-        ms = medians({"live": measure, "paused": lambda: measure("--pause")}, 2)
+
+def pause(vmm: Vmm, folder: Path, table: Table) -> None:
+    with start_workload(vmm, WRITER, memory="2G") as vm:
+        ms = medians({"live": lambda: save_and_time(vm, folder),
+                      "paused": lambda: save_and_time(vm, folder, "--pause")}, 2)
         ask(vm, "v")
     table.add("Pause for a live snapshot of 2 GiB, against --pause", "ms", ms["live"]["pause"],
               ms["paused"]["pause"], at_most=1 / 20)
@@ -143,7 +151,7 @@ def main() -> None:
     options = parser.parse_args()
     table = Table("Snapshots of the bare-metal guest", ours="Measured", peer="Against")
     for name in [options.case] if options.case else CASES:
-        with tempfile.TemporaryDirectory(dir=options.folder) as folder, Vmm() as vmm:
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder, any_vmm() as vmm:
             CASES[name](vmm, Path(folder), table)
     table.print()
 

@@ -9,6 +9,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "vmm/aging/pages.h"
 #include "vmm/base/bitmap.h"
 #include "vmm/base/codec.h"
 #include "vmm/base/util.h"
@@ -28,6 +29,7 @@ enum {
     PRECOPY = 16, /* the target may not page */
     FAST = 32,
     SHARED = 64,
+    AGES = 128, /* a target with shared memory takes heat, and cold pages into its store */
 };
 
 struct input {
@@ -35,11 +37,12 @@ struct input {
     const uint8_t *data;
     size_t size;
     int peer_fd;
+    struct keeper keeper;
 };
 
-static bool can_page;
+static bool can_page, can_age;
 static struct {
-    unsigned inputs, dropped, pushed, fetched;
+    unsigned inputs, dropped, pushed, fetched, stored;
 } reached;
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
@@ -185,14 +188,18 @@ static void take_fetched(struct session *session, struct intake *intake, struct 
 }
 
 /* The streams are pages, STALEs, more pages, and the answers to faults. */
-static struct intake *take_pages(struct session *session, struct pager *pager, struct input *input)
+static struct intake *take_pages(struct session *session, struct guest_memory *memory,
+                                 struct input *input)
 {
+    struct pager *pager = memory->pager;
     bool paging = can_page && !(input->flags & PRECOPY), postcopy = input->flags & POSTCOPY;
     struct intake *intake;
     uint64_t pushed;
     bool sealed;
 
-    require(!intake_create(session, pager, 1, paging, &intake, NULL));
+    require(!intake_create(
+        &(struct intake_config){session, memory, &input->keeper, 1, paging, input->keeper.ages},
+        &intake, NULL));
     require(!paging || !postcopy || !intake_mark_stale(intake, NULL, NULL));
     take_pushed(session, intake, input);
     sealed = take_stale(session, intake, input);
@@ -210,7 +217,8 @@ static struct intake *take_pages(struct session *session, struct pager *pager, s
 
 static void answer_demands(struct session *session, struct guest_memory *memory, struct link *link)
 {
-    struct push_config config = {session, memory, bitmap_new(memory->layout.pages), 0, false};
+    struct push_config config = {session, memory, bitmap_new(memory->layout.pages),
+                                 .bandwidth_bytes = 0};
     struct push *push;
 
     require(!push_create(&config, &push, NULL));
@@ -236,17 +244,30 @@ static void move_pages(struct input *input)
     struct memory_region region = {.size_bytes = MEMORY_BYTES};
     struct intake *intake = NULL;
     struct guest_memory *memory;
+    struct aging_gauges gauges = {0};
+    struct aging_settings settings = {.period_ms = 1, .window_ms = 1, .gauges = &gauges};
+    struct aging_method *aging = NULL;
+    struct pager_stats stats;
     struct session session;
 
     require(!memory_create(&config, &region, 1, &memory, NULL));
+    input->keeper.ages = can_age && !(~input->flags & (AGES | SHARED | AS_TARGET));
+    if (input->keeper.ages)
+        require(!page_aging_create(memory, &settings, &(struct cold_store_settings){.fd = -1},
+                                   &aging, NULL) &&
+                !page_aging_open_store(aging, NULL));
     require(!session_init(&session, NULL, NULL));
     session.timeout_ms = 1; /* nobody reads the answers */
     session.fast = input->flags & FAST;
     if (input->flags & AS_TARGET)
-        intake = take_pages(&session, memory->pager, input);
+        intake = take_pages(&session, memory, input);
     else
         answer_demands(&session, memory, next_link(input, &session));
+    pager_get_stats(memory->pager, &stats, NULL);
+    reached.stored += stats.evicted_pages != 0;
     memory_destroy(memory);
+    if (aging)
+        aging->destroy(aging);
     intake_destroy(intake);
     session_destroy(&session);
 }
@@ -256,10 +277,10 @@ static void check_reach(void)
 {
     dprintf(STDERR_FILENO,
             "of %u inputs, the pager dropped pages for %u, installed pushed ones for %u and "
-            "fetched ones for %u\n",
-            reached.inputs, reached.dropped, reached.pushed, reached.fetched);
+            "fetched ones for %u, and stored cold ones for %u\n",
+            reached.inputs, reached.dropped, reached.pushed, reached.fetched, reached.stored);
     require(!can_page || reached.inputs < RUN_INPUTS ||
-            (reached.dropped && reached.pushed && reached.fetched));
+            (reached.dropped && reached.pushed && reached.fetched && (reached.stored || !can_age)));
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -267,9 +288,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (!size)
         return 0;
     if (!reached.inputs++) {
+        struct pager_features host;
         struct vmm_error error;
 
-        can_page = !pager_probe(-1, &(struct pager_features){0}, &error);
+        can_page = !pager_probe(-1, &host, &error);
+        can_age = can_page && !backing_check(PAGER_MEMFD, CAN_WATCH | CAN_EVICT, &host, NULL);
         if (!can_page)
             dprintf(STDERR_FILENO, "paging is left out: %s\n", error.message);
         require(!atexit(check_reach));

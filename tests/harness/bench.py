@@ -9,9 +9,15 @@ from typing import TypeVar
 from lab.host import Lab
 from lab.paths import ARCH, IN_LAB
 
-from .host import boots_linux
+from .host import boots_linux, has_kvm
+from .vm import Vmm, threads_vmm
 
 _T = TypeVar("_T")
+
+
+def any_vmm() -> Vmm:
+    """For the bare-metal guest: on KVM if there is one, and otherwise on threads."""
+    return Vmm(None if has_kvm() else threads_vmm())
 
 
 def alternate(contenders: Mapping[str, Callable[[], _T]], rounds: int = 5,
@@ -38,8 +44,9 @@ def _number(value: float) -> str:
 class Table:
     """Results, printed as Markdown and labelled with where they were measured."""
 
-    def __init__(self, title: str, ours: str = "vmm", peer: str = "QEMU") -> None:
-        self._title = title
+    def __init__(self, title: str, ours: str = "vmm", peer: str = "QEMU", guest: str = "") -> None:
+        guest = guest or ("" if has_kvm() else "a guest of threads, as there is no KVM")
+        self._title = f"{title}, with {guest}" if guest else title
         self._rows = [["Case", ours, peer, "Ratio", "Target", "Result"]]
 
     def add(self, case: str, unit: str, ours: float, peer: float | None = None, *,

@@ -32,12 +32,14 @@ def _fits_here(marks: set[str]) -> bool:
         return True
     if "linux" in marks:
         return boots_linux()
-    return has_userfaultfd() if "no_kvm" in marks else has_kvm()
+    return has_userfaultfd() if marks & {"no_kvm", "on_threads"} else has_kvm()
 
 
 def places(item: pytest.Item, only_in: str = "") -> set[str]:
     """Everywhere that --all runs it."""
     marks = {mark.name for mark in item.iter_markers()}
+    if "on_threads" in marks:
+        marks.discard("arm64")
     found = {place for mark, place in (("lab", _STABLE), ("lab_latest", _LATEST)) if mark in marks}
     if only_in:
         other_kernel = found == {_LATEST} and only_in.split()[1] in ("stable", "oldest")

@@ -8,11 +8,12 @@ import os
 import re
 import signal
 import struct
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .process import wait_until
+from .process import Process, wait_until
 from .vm import Vm, Vmm
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -143,3 +144,13 @@ def differing_pages(full: Path, chain: list[Path]) -> list[int]:
     if merged == wanted:
         return []
     return [page for page, span in enumerate(spans) if merged[span] != wanted[span]]
+
+
+def page_handler(vmm: Vmm, memory: object, batch_pages: int = 1) -> tuple[Process, Path]:
+    """An outside handler for a memory file, and its socket."""
+    path = vmm.socket_path()
+    handler = Process([sys.executable, "-I", Path(__file__).with_name("page_handler.py"), path,
+                       memory, batch_pages])
+    vmm.adopt(handler)
+    handler.expect("listening")
+    return handler, path

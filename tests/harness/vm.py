@@ -25,6 +25,11 @@ def _built_executable() -> Path:
     raise FileNotFoundError(f"{build_dir()} has no vmm executable")
 
 
+def threads_vmm() -> Path:
+    """The executable whose built-in guest runs on plain threads, and needs no KVM."""
+    return build_dir() / "tests/threads/vmm-threads"
+
+
 class Vmm:
     """The executable, and everything started through it. It can be used as a path."""
 

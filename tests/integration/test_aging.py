@@ -108,6 +108,7 @@ def test_reclaim_takes_the_coldest_first(vmm, tmp_path):
     ask(vm, "v")
 
 
+@pytest.mark.threads
 def test_writes_that_race_eviction_survive(vmm, tmp_path):
     vm = run_workload(vmm, "--cpus", 2, "--aging", "5ms", "--cold-store", tmp_path, size=2, hot=1)
 

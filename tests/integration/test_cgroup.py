@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 
 import pytest
 
@@ -68,6 +69,18 @@ def test_mglru_finds_the_working_set_and_swaps_out_the_rest(swap, vmm):
     assert stats(vm)["vcpus"][0]["signal_exits"] <= 1, "aging has interrupted the vCPU"
     finish(vm)
     assert not vm.stderr
+
+
+def test_saving_makes_no_page_hot_to_the_kernel(vmm):
+    vm = run_workload(vmm, "--kernel-aging", "--aging", "500ms", size=24, hot=2, keys=",rest=20ms")
+    settle(vm, "working_set_bytes", 0, 8 * MIB)
+    for pause in ([], ["--pause"]):
+        with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+            vm.control("snapshot", f"{folder}/snapshot", *pause)
+        goal = stats(vm)["aging_passes"] + 1
+        wait_until(lambda: stats(vm)["aging_passes"] >= goal)
+        assert stats(vm)["working_set_bytes"] < 12 * MIB
+    finish(vm)
 
 
 def test_without_root_a_delegated_cgroup_is_squeezed(swap, vmm):

@@ -6,14 +6,15 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from harness import CHECKOUT, Process, build_dir, initramfs, stock_kernel, wait_until
 from harness.api import Api, Monitor, connect
 from harness.linux import CMDLINE
+from harness.snapshots import flip_bit, page_handler
 
 MIB = 1 << 20
 
@@ -43,15 +44,6 @@ def image(path, mib=1):
     path.touch()
     os.truncate(path, mib * MIB)
     return str(path)
-
-
-def page_handler(vmm, memory, batch_pages):
-    path = vmm.socket_path()
-    handler = Process([sys.executable, "-I", CHECKOUT / "tests/harness/page_handler.py", path,
-                       memory, batch_pages])
-    vmm.adopt(handler)
-    handler.expect("listening")
-    return handler, path
 
 
 @pytest.mark.arm64
@@ -257,6 +249,20 @@ def test_a_snapshot_and_a_diff_are_loaded(vmm, tmp_path, backend):
     verify(target)
     if backend == "Uffd":
         handler.expect("served")
+
+
+def test_a_load_checks_every_page_before_the_guest_runs(vmm, tmp_path):
+    state, memory = tmp_path / "state", tmp_path / "memory"
+    source = boot(vmm, "memory,size=8M,wait=1")
+    source.patch("/vm", state="Paused")
+    source.put("/snapshot/create", snapshot_path=state, mem_file_path=memory)
+    flip_bit(memory, 9 * MIB)
+    target, body = Monitor(vmm), {"snapshot_path": state, "mem_file_path": memory}
+    assert "fails its checksum" in target.refusal("PUT", "/snapshot/load", body)
+    flip_bit(memory, 9 * MIB)
+    target.put("/snapshot/load", **body, resume_vm=True)
+    verify(target)
+    assert str(memory) in Path(f"/proc/{target.pid}/maps").read_text()
 
 
 def test_a_load_says_what_is_in_its_way(vmm, tmp_path):

@@ -70,6 +70,7 @@ def test_ipv6_host_names_and_paths_with_spaces(vmm):
 
 
 @pytest.mark.parametrize("mode", ["postcopy", "auto"])
+@pytest.mark.threads
 def test_between_backings_and_fault_modes(vmm, mode):
     vm = busy_guest(vmm, "--cpus", 3, memory="16M")
     for receive in (["--memory-backend", "memfd"], ["--faults", "exit"], ["--faults", "single"],

@@ -16,6 +16,8 @@ from harness.migration import (await_phase, busy_guest, make_key, outcome, phase
                                start_migration, verify)
 from harness.proxy import Proxy, Trap
 
+pytestmark = pytest.mark.threads
+
 EARLY = ["HELLO", "WELCOME", "OFFER", "ACCEPT", "PAGES", "STATE", "READY", "COMMIT", "RUNNING",
          "DONE", "BYE"]
 IN_POSTCOPY = ["FETCH", "PROGRESS", "WANT"]

@@ -37,6 +37,7 @@ def test_a_live_snapshot_is_of_one_instant_under_every_load(vmm, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["anon", "memfd"])
+@pytest.mark.threads
 def test_a_guest_that_writes_all_along_is_saved_again_and_again(vmm, tmp_path, backend):
     vm = start_workload(vmm, BUSY + ",touch=line,overlap=1", "--memory-backend", backend, cpus=2)
     for number in range(4):

@@ -309,8 +309,8 @@ def test_a_monitor_that_ends_midway_leaves_a_whole_snapshot(vmm, base, ending):
 
 
 def test_options_that_cannot_work_are_refused(vmm, base):
-    assert "its own memory backend" in refusal(vmm, "restore", base, "--load", "map",
-                                               "--memory-backend", "memfd")
-    assert "only to a lazy load" in refusal(vmm, "restore", base, "--load", "map",
-                                            "--faults", "exit")
+    assert "memfd memory cannot be a mapped snapshot" in refusal(vmm, "restore", base, "--load",
+                                                                 "map", "--memory-backend", "memfd")
+    assert "cannot use exit mode" in refusal(vmm, "restore", base, "--load", "map",
+                                             "--faults", "exit")
     assert "not the memory of" in refusal(vmm, "restore", base, "--memory-file", base)

@@ -1,11 +1,13 @@
 """The rules that keep the source tree readable."""
 
+import graphlib
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from harness import CHECKOUT
+from harness import CHECKOUT, build_dir
 
 pytestmark = pytest.mark.outside
 
@@ -18,10 +20,11 @@ LIBRARY = [
     ["vmm/core"],
     ["uffd"],
     ["vmm/base"],
+    ["vmm/common"],
     ["guest"],
     ["vmm/include"],
 ]
-PROGRAM = [["vmm/cli"], ["vmm/api"], ["vmm/include"]]
+PROGRAM = [["vmm/cli"], ["vmm/api"], ["vmm/common"], ["vmm/include"]]
 ARCHITECTURE_MACRO = re.compile(r"\b__(x86_64|amd64|i386|aarch64|arm|ARM_\w+|SSE\w*|AVX\w*)(__)?\b")
 
 
@@ -69,6 +72,36 @@ def test_includes_point_one_way():
     wrong = [f"{source} includes {header}" for source, header in includes
              if not may_include(source, header)]
     assert not wrong, "\n".join(wrong)
+
+
+def test_only_its_own_folder_sees_inside_a_part():
+    assert not [f"{source} includes {header}" for source in sources()
+                for header in included_by(source)
+                if header.name in ("internal.h", "backing.h") and header.parent != source.parent]
+
+
+def symbols(pattern, *options):
+    """Of each of the library's objects whose name fits."""
+    objects = sorted((build_dir() / "vmm/libvmm-internals.a.p").glob(pattern))
+    built = subprocess.check_output(["ar", "t", build_dir() / "vmm/libvmm-internals.a"], text=True)
+    assert objects
+    return {path.name: set(subprocess.check_output(["nm", "-j", *options, path], text=True).split())
+            for path in objects if path.name in built}
+
+
+def test_the_pagers_files_are_layers():
+    defined, used = (symbols(".._uffd_*.o", *options)
+                     for options in (["-g", "--defined-only"], ["-u"]))
+    # A backing may read its own row in the table that lists it.
+    calls = {name: [other for other in defined if (used[name] - {"backing_kinds"}) & defined[other]]
+             for name in used}
+    assert len(list(graphlib.TopologicalSorter(calls).static_order())) > 15
+
+
+def test_the_library_opens_files_in_one_place():
+    opens = {"open", "open64", "openat", "openat64", "fopen", "fopen64", "__open_2", "__open64_2"}
+    assert {name for name, used in symbols("*.o", "-u").items() if used & opens} == {
+        "base_host.c.o", "common_unix_socket.c.o"}  # that one only locks a socket's folder
 
 
 def test_architecture_conditionals_stay_in_arch_and_guest():

@@ -54,8 +54,7 @@ static void assert_working_set(const struct model *model, unsigned error_percent
 {
     uint64_t used = bitmap_count(model->used, 0, PAGES);
 
-    assert_int_equal(model->ages.hot_pages, bitmap_count(model->hot, 0, PAGES));
-    assert_in_range(model->ages.hot_pages, used, used + used * error_percent / 100);
+    assert_in_range(bitmap_count(model->hot, 0, PAGES), used, used + used * error_percent / 100);
 }
 
 static void the_working_set_is_followed_at_little_cost(void **state UNUSED)

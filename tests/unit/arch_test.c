@@ -29,7 +29,7 @@ static struct vm *boot_and_freeze(struct guest *guest)
     guest_boot(guest, "idle", 1);
     guest_expect(guest, "ready");
     assert_ok(machine_freeze(guest->vm->machine, &error));
-    return guest->vm->machine->vm;
+    return machine_vcpu(guest->vm->machine, 0)->vm;
 }
 
 static void vector_registers_survive(void **state UNUSED)
@@ -51,7 +51,7 @@ static void vector_registers_survive(void **state UNUSED)
     guest_create(&target, NULL);
     assert_ok(machine_assemble(target.vm->machine, shape, &error));
     assert_ok(machine_load(target.vm->machine, saved, WAKE_MIGRATED, &error));
-    assert_int_equal(ioctl(target.vm->machine->vm->vcpus[0].fd, KVM_GET_XSAVE, after), 0);
+    assert_int_equal(ioctl(machine_vcpu(target.vm->machine, 0)->fd, KVM_GET_XSAVE, after), 0);
     assert_memory_equal(before + XSAVE_XMM_OFFSET, after + XSAVE_XMM_OFFSET, VECTOR_BYTES);
     assert_memory_equal(before + XSAVE_YMM_OFFSET, after + XSAVE_YMM_OFFSET, VECTOR_BYTES);
     state_free(shape);

@@ -1,10 +1,16 @@
+#include <stdio.h>
 #include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "tests/unit/unit.h"
 #include "vmm/base/abi.h"
 #include "vmm/base/bitmap.h"
+#include "vmm/base/file.h"
 #include "vmm/base/histogram.h"
 #include "vmm/base/log.h"
+#include "vmm/base/thread.h"
 #include "vmm/base/util.h"
 
 static void bitmaps_match_an_array_of_flags(UNUSED void **state)
@@ -97,6 +103,45 @@ static void a_flood_of_log_lines_is_cut(UNUSED void **state)
     assert_in_range(allowed, 10, 20); /* the loop may straddle two windows */
 }
 
+static struct {
+    char path[64];
+    struct thread thread;
+    atomic_bool begun, ended;
+    int result;
+} rival;
+
+static void listen_too(UNUSED void *opaque)
+{
+    rival.result = unix_listen(rival.path, NULL);
+    rival.ended = true;
+}
+
+/* The linker takes this before the C library's. A socket that is only bound looks stale. */
+int listen(int fd, int backlog)
+{
+    if (!atomic_exchange(&rival.begun, true) &&
+        !thread_start(&rival.thread, NULL, THREAD_CONTROL, "rival", listen_too, NULL, NULL))
+        for (int ms = 0; ms < 50 && !rival.ended; ms++)
+            usleep(1000);
+    return (int)syscall(SYS_listen, fd, backlog);
+}
+
+static void of_two_that_take_one_socket_path_only_one_has_it(UNUSED void **state)
+{
+    char folder[] = "/tmp/vmm-base-XXXXXX";
+    struct vmm_error error;
+    int fd;
+
+    snprintf(rival.path, sizeof(rival.path), "%s/socket", mkdtemp(folder));
+    assert_ok(fd = unix_listen(rival.path, &error));
+    assert_true(rival.thread.started);
+    thread_join(&rival.thread);
+    assert_int_equal(rival.result, -EADDRINUSE);
+    close(fd);
+    unlink(rival.path);
+    rmdir(folder);
+}
+
 static void structs_of_other_versions_are_understood(UNUSED void **state)
 {
     struct {
@@ -134,6 +179,7 @@ int main(void)
         cmocka_unit_test(sizes_are_read_as_people_write_them),
         cmocka_unit_test(an_error_is_one_line_and_keeps_its_cause),
         cmocka_unit_test(a_flood_of_log_lines_is_cut),
+        cmocka_unit_test(of_two_that_take_one_socket_path_only_one_has_it),
         cmocka_unit_test(structs_of_other_versions_are_understood),
     };
 

@@ -61,6 +61,58 @@ static struct stat image_status(void)
     return status;
 }
 
+static struct {
+    struct page_source source;
+    atomic_bool stalls;
+    atomic_uint fetches;
+    uint8_t contents[MOCK_MEMORY_BYTES];
+} far;
+
+static int fetch_from_far(UNUSED struct page_source *source, struct page_fetch *fetch,
+                          UNUSED struct vmm_error *err)
+{
+    far.fetches++;
+    while (far.stalls)
+        usleep(200);
+    memcpy(fetch->data, far.contents + fetch->first * host_page_bytes(),
+           fetch->count * host_page_bytes());
+    return 0;
+}
+
+/* Through a move, so that the rings are absent too, and then the buffers. */
+static void an_absent_page_holds_up_only_its_queue(UNUSED void **state)
+{
+    struct state *shape, *saved;
+    uint8_t *status;
+
+    mock_init(&mock, VMM_DEVICE_DISK);
+    mock.env.paged = true;
+    mock.disk.no_io_uring = plain;
+    assert_ok(mock_create(&mock, &error));
+    mock_drive(&mock, 0);
+    status = submit(VIRTIO_BLK_T_OUT, 128, pattern, sizeof(pattern));
+    mock_save(&mock, &shape, &saved);
+
+    memcpy(far.contents, mock.ram, sizeof(far.contents));
+    far.source = (struct page_source){.fetch = fetch_from_far, .block_pages = 1};
+    far.stalls = true;
+    far.fetches = 0;
+    assert_ok(pager_attach(mock.env.memory->pager, &far.source, NULL, &error));
+    assert_ok(mock_load(&mock, shape, saved, &error));
+    while (!far.fetches)
+        usleep(200);
+    assert_true(mock_settle(&mock));
+    assert_ok(devices_pause(mock.devices, deadline_after_ms(WAIT_MS), &error));
+    devices_resume(mock.devices);
+
+    far.stalls = false;
+    assert_int_equal(mock_take(&mock, 0, WAIT_MS), 1);
+    assert_int_equal(*status, OK);
+    assert_true(far.fetches >= 2); /* the ring, and then the data */
+    assert_int_equal(request(VIRTIO_BLK_T_IN, 128, NULL, sizeof(pattern)), OK);
+    assert_memory_equal(data_in, pattern, sizeof(pattern));
+}
+
 static void data_goes_to_the_image_and_back(UNUSED void **state)
 {
     start_disk(false);
@@ -207,6 +259,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         mock_test(data_goes_to_the_image_and_back),
+        mock_test(an_absent_page_holds_up_only_its_queue),
         mock_test(nothing_outside_the_disk_can_be_reached),
         mock_test(a_read_only_disk_refuses_changes),
         mock_test(a_transfer_that_ends_early_is_an_error),

@@ -72,7 +72,7 @@ static void the_guests_writes_are_logged(UNUSED void **state)
 
     guest_boot(&guest, "memory,size=8M,wait=1", 1);
     guest_expect(&guest, "ready");
-    memory = guest.vm->machine->memory;
+    memory = machine_memory(guest.vm->machine);
     assert_ok(dirty_open(&memory->dirty, &consumer, &error));
     guest_send(&guest, "p");
     guest_expect(&guest, "pass");
@@ -126,14 +126,14 @@ static void a_memory_fault_exit_is_resolved_through_the_pager(UNUSED void **stat
 
     guest_create(&guest, &(struct vmm_config){.faults = VMM_FAULTS_EXIT});
     assert_ok(vmm_boot(guest.vm, &boot, &error));
-    memory = guest.vm->machine->memory;
+    memory = machine_memory(guest.vm->machine);
     absent = bitmap_new(memory->layout.pages);
     bitmap_set(absent, 16 * MIB / memory->layout.page_bytes, 1);
     assert_ok(pager_attach(memory->pager, &source, absent, &error));
     free(absent);
 
     faulting_gpa = memory->regions[0].gpa + 16 * MIB;
-    faulting_run = guest.vm->machine->vm->vcpus[0].run;
+    faulting_run = machine_vcpu(guest.vm->machine, 0)->run;
     assert_ok(vmm_resume(guest.vm, &error));
     guest_expect(&guest, "ready");
     assert_ok(vmm_get_vcpu_stats(guest.vm, 0, &stats, &error));

@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "tests/unit/paging.h"
 #include "tests/unit/unit.h"
 #include "vmm/aging/backoff.h"
 #include "vmm/aging/pages.h"
@@ -53,7 +54,6 @@ static struct bench *bench_create(enum pager_backing backing, uint64_t limit_byt
     struct pager_config config = {.size_bytes = region.size_bytes,
                                   .backing = backing,
                                   .vcpus = 2,
-                                  .watch = true,
                                   .device_fd = -1,
                                   .fatal = fatal,
                                   .opaque = bench};
@@ -215,7 +215,7 @@ static void only_idle_pages_are_evicted(void **state UNUSED)
         assert_ok(bench->method->trim(bench->method, DEADLINE_NEVER, &error));
     }
     for (uint64_t page = 0; page < PAGES; page++)
-        assert_int_equal(bitmap_test(bench->memory->hot, page), page % 7 == 0);
+        assert_int_equal(bitmap_test(bench->memory->heat.hot, page), page % 7 == 0);
     assert_int_equal(stats_of(bench).evicted_pages, PAGES - PAGES / 7 - 1);
     assert_int_equal(stats_of(bench).refaults, 0);
     memory_release(bench->memory, &ring);
@@ -349,10 +349,13 @@ static void a_damaged_store_is_never_believed(void **state UNUSED)
     advance_all(bench);
     assert_ok(evict_all(bench, &error));
     assert_int_equal(pwrite(bench->store_fd, "damage", 6, (off_t)(3 * host_page_bytes())), 6);
-    assert_ok(pager_read(bench->memory->pager, 2, 1, copy, &error));
+    assert_ok(walk_copy(bench->memory->pager, 2, 1, copy, &error));
     assert_true(holds(bench, copy, 2));
     assert_int_equal(stats_of(bench).evicted_pages, PAGES);
-    assert_refused(pager_read(bench->memory->pager, 3, 1, copy, &error), "page 3 is damaged");
+    /* A job fails alone, and only the guest's own need of the page ends the guest. */
+    assert_refused(walk_copy(bench->memory->pager, 3, 1, copy, &error), "page 3 is damaged");
+    assert_int_equal(bench->fatals, 0);
+    assert_true(pager_hold(bench->memory->pager, 3, 1) < 0);
     assert_int_equal(bench->fatals, 1);
     free(copy);
     bench_destroy(bench);

@@ -90,7 +90,7 @@ static void one_vm_failing_leaves_the_program_and_its_neighbour_alone(UNUSED voi
     guest_boot(&victim, BUSY, 1);
     guest_boot(&neighbour, BUSY, 1);
     guest_expect(&victim, "ready");
-    memory = victim.vm->machine->memory;
+    memory = machine_memory(victim.vm->machine);
     assert_int_equal(mprotect(memory->layout.base + 2 * MIB, memory->size_bytes - 2 * MIB, 0), 0);
     assert_refused(vmm_wait(victim.vm, GUEST_TIMEOUT_MS, &reason, &error),
                    "memory that the host could not supply");

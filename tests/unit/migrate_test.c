@@ -1,6 +1,9 @@
 /* Migrations between VMs of one process, so that ThreadSanitizer sees both sides. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "tests/unit/guest.h"
@@ -8,6 +11,7 @@
 #define BUSY "memory,size=6M,hot=1M,pattern=random,rest=1ms"
 
 static char folder[] = "/tmp/vmm-migrate-XXXXXX", key_file[64];
+static const struct vmm_config *target_config;
 
 struct move {
     struct guest target;
@@ -40,7 +44,7 @@ static void begin(struct guest *source, struct move *move, struct vmm_migrate op
                                   .insecure = !options.key_file};
     struct vmm_error error;
 
-    guest_create(&move->target, NULL);
+    guest_create(&move->target, target_config);
     assert_ok(vmm_receive(move->target.vm, &receive, &move->receiving, &error));
     assert_ok(vmm_job_get_address(move->receiving, move->address, sizeof(move->address), &error));
     options.size = sizeof(options);
@@ -90,6 +94,51 @@ static void finish(struct guest *source, struct move *move)
     release(move);
     guest_destroy(source);
     *source = move->target;
+}
+
+static struct machine *_Atomic flushing;
+static atomic_uint early_flushes, late_flushes;
+
+/* The linker takes these two before the C library's. Every disk seems to be on a file server. */
+int fstatfs(UNUSED int fd, struct statfs *status)
+{
+    *status = (struct statfs){0};
+    return 0;
+}
+
+int fdatasync(int fd)
+{
+    if (flushing && !late_flushes)
+        *(machine_is_running(flushing) ? &early_flushes : &late_flushes) += 1;
+    return (int)syscall(SYS_fdatasync, fd);
+}
+
+static void a_shared_disk_is_flushed_before_the_guest_stops(UNUSED void **state)
+{
+    char path[96];
+    struct vmm_disk disk = {.size = sizeof(disk), .path = path};
+    struct vmm_config config = {.disks = &disk, .disk_count = 1};
+    struct vmm_boot plan = {.size = sizeof(plan), .builtin = BUSY, .memory_bytes = 32 * MIB};
+    struct vmm_error error;
+    struct guest guest;
+    struct move move;
+
+    snprintf(path, sizeof(path), "%s/disk", folder);
+    guest_need_kvm();
+    assert_int_equal(mknod(path, S_IFREG | 0600, 0) || truncate(path, MIB), 0);
+    guest_create(&guest, target_config = &config);
+    assert_ok(vmm_boot(guest.vm, &plan, &error));
+    for (int mode = 0; mode < 3; mode++) {
+        early_flushes = late_flushes = 0;
+        flushing = guest.vm->machine;
+        begin(&guest, &move, (struct vmm_migrate){.mode = mode});
+        finish(&guest, &move);
+        flushing = NULL;
+        assert_true(early_flushes && late_flushes);
+    }
+    target_config = NULL;
+    guest_destroy(&guest);
+    unlink(path);
 }
 
 static void every_mode_moves_the_guest_and_leaks_no_descriptor(UNUSED void **state)
@@ -224,6 +273,7 @@ static int remove_key(UNUSED void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_shared_disk_is_flushed_before_the_guest_stops),
         cmocka_unit_test(every_mode_moves_the_guest_and_leaks_no_descriptor),
         cmocka_unit_test(recovering_again_and_again_loses_no_page),
         cmocka_unit_test(a_cancel_on_either_side_races_the_commit_and_one_guest_runs),

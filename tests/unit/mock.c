@@ -7,7 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "devices/net/tap.h"
+#include "devices/net/backend.h"
 #include "tests/unit/reopen.h"
 
 #define IMAGE_BYTES  MIB
@@ -23,8 +23,7 @@ static void require(bool condition)
         abort();
 }
 
-/* The linker takes these two before the library's. */
-int tap_open(const char *name, struct vmm_error *err)
+static int tap_open(const char *name, struct vmm_error *err)
 {
     int ends[2];
 
@@ -36,12 +35,15 @@ int tap_open(const char *name, struct vmm_error *err)
     return ends[1];
 }
 
-int tap_set_offloads(int fd, unsigned offloads)
+static int tap_set_offloads(int fd, unsigned offloads)
 {
     (void)fd;
     mock_offloads = offloads;
     return 0;
 }
+
+/* The linker takes this before the library's. */
+const struct net_backend tap_backend = {tap_open, tap_set_offloads, writev, read};
 
 static int attach(struct device_env *env, enum slot_kind kind, const struct bus_handler *handler,
                   const struct device_slot **slot, struct vmm_error *err)

@@ -77,7 +77,7 @@ static void use_own_page(struct actor *actor, uint64_t page, uint8_t *buffer)
         memset(&race->model[page], 0, count * sizeof(*race->model));
         break;
     case 1:
-        expect(race, !pager_read(rig->pager, page, count, buffer, NULL), "cannot read", page);
+        expect(race, !walk_copy(rig->pager, page, count, buffer, NULL), "cannot read", page);
         for (uint64_t i = 0; i < count; i++)
             expect(race, matches(race, buffer + i * rig->layout.page_bytes, page + i), "misread",
                    page + i);
@@ -149,7 +149,8 @@ static void run_pusher(void *opaque)
     struct race *race = actor->race;
     struct page_stage stage;
 
-    expect(race, !pager_stage_create(race->rig->pager, &stage, NULL), "no stage", 0);
+    expect(race, !pager_stage_create(race->rig->pager, &race->rig->source, &stage, NULL),
+           "no stage", 0);
     for (int i = 0; i < 10; i++) {
         uint64_t first, count = pick_range(actor, &first);
 
@@ -181,11 +182,9 @@ static void run_ager(void *opaque)
         uint64_t evicted, first, count = pick_range(actor, &first);
 
         rig->store_full = !below(actor, 10);
-        int ret = watching && below(actor, 2)
-                      ? pager_watch_arm(rig->pager, first, count, NULL)
-                      : pager_evict(rig->pager, &rig->store, first, count, &evicted, NULL);
-        expect(race, !ret || ret == -EBUSY || (ret == -ENOSPC && rig->store_full), "cannot age",
-               first);
+        int ret = watching && below(actor, 2) ? pager_watch_arm(rig->pager, first, count, NULL)
+                                              : rig_evict(rig, first, count, &evicted);
+        expect(race, !ret || (ret == -ENOSPC && rig->store_full), "cannot age", first);
         let_vcpus_run(race, 100);
     }
     race->running_others--;
@@ -199,8 +198,7 @@ static void run_saver(void *opaque)
     for (uint64_t first = 0, count; first < rig->layout.pages; first += count) {
         count = min_u64(1 + below(actor, 200), rig->layout.pages - first);
         let_vcpus_run(actor->race, 300);
-        expect(actor->race, !pager_capture_flush(rig->pager, first, count, NULL), "cannot flush",
-               first);
+        expect(actor->race, !rig_flush(rig, first, count, NULL), "cannot flush", first);
     }
     expect(actor->race, !pager_capture_end(rig->pager, NULL), "cannot end the capture", 0);
     actor->race->running_others--;
@@ -272,7 +270,7 @@ static void run_race(struct pager_config config, bool prefilled, unsigned seed)
 
     assert_ok(pager_hold(rig->pager, 0, pages));
     pager_release(rig->pager, 0, pages);
-    assert_ok(pager_detach(rig->pager, &error));
+    assert_ok(pager_detach(rig->pager, &rig->source, &error));
     run_round(&race, seed + 1, true, false);
     run_captured_round(&race, seed + 1, true);
 
@@ -283,7 +281,9 @@ static void run_race(struct pager_config config, bool prefilled, unsigned seed)
     }
     if (race.wrong)
         fail_msg("seed %u", seed);
-    assert_ok(pager_detach(rig->pager, &error));
+    /* A fault wakes the guest before it counts the page. */
+    gates_close(rig->pager);
+    gates_open(rig->pager);
     pager_get_stats(rig->pager, &stats, NULL);
     assert_int_equal(stats.evicted_pages + stats.absent_pages, 0);
     assert_int_equal(rig->releases, 1);
@@ -304,7 +304,6 @@ static void run_seeds(enum pager_backing backing, bool prefilled)
         struct pager_config config = arrangements[i % ARRAY_SIZE(arrangements)];
 
         config.backing = backing;
-        config.watch = true;
         run_race(config, prefilled, i + i / ARRAY_SIZE(arrangements) + 4 * backing + prefilled);
     }
 }
@@ -354,7 +353,7 @@ static void write_contested(void *opaque UNUSED)
 
 static void evict_contested(void *opaque UNUSED)
 {
-    pager_evict(duel.rig->pager, &duel.rig->store, CONTESTED_PAGE, 1, &duel.evicted_pages, NULL);
+    rig_evict(duel.rig, CONTESTED_PAGE, 1, &duel.evicted_pages);
 }
 
 static void begin_duel(void (*rival)(void *), uint32_t sign)
@@ -382,7 +381,7 @@ static void run_duels(enum pager_backing backing)
     rig->sink.save = save_late;
     begin_duel(write_contested, UNIT_FAULTED);
     assert_ok(pager_capture_begin(rig->pager, NULL, &rig->sink, &error));
-    assert_ok(pager_capture_flush(rig->pager, 0, rig->layout.pages, &error));
+    walk_settle(rig->pager, (struct span){0, CONTESTED_PAGE + 1});
     assert_ok(pager_capture_end(rig->pager, &error));
     end_duel();
     assert_true(rig_page_is(rig, rig->captured + offset, 1, 0));
@@ -423,7 +422,11 @@ static void huge_anonymous_memory(void **state UNUSED)
 
 static void small_anonymous_memory(void **state UNUSED)
 {
+    struct pager_features has;
+
     run_seeds(PAGER_ANON, false);
+    if (!pager_probe(-1, &has, NULL) && has.rwp)
+        run_seeds(PAGER_ANON_WATCHED, false);
 }
 
 static void shared_memory(void **state UNUSED)

@@ -72,6 +72,7 @@ static void a_lost_source_fails_every_waiter_and_gives_no_zeros(void **state UNU
     for (size_t i = 0; i < 2 * ARRAY_SIZE(arrangements); i++) {
         struct rig *rig = attached(arrangements[i / 2]);
         struct toucher touchers[RIG_VCPUS];
+        struct page_stage stage;
         bool shut_down = i % 2;
 
         touch(rig, 1);
@@ -91,7 +92,9 @@ static void a_lost_source_fails_every_waiter_and_gives_no_zeros(void **state UNU
             assert_false(touchers[vcpu].served);
         }
         assert_true(pager_hold(rig->pager, 300, 1) < 0);
-        assert_true(pager_install_zero(rig->pager, 300, 1, NULL) < 0);
+        assert_int_equal(pager_stage_create(rig->pager, &rig->source, &stage, NULL), 0);
+        assert_true(rig_install(rig, &stage, 300, 1) < 0);
+        pager_stage_destroy(rig->pager, &stage);
         touch(rig, 1);
         rig_destroy(rig);
     }
@@ -155,11 +158,11 @@ static void an_install_never_replaces_what_the_guest_wrote(void **state UNUSED)
         struct page_stage stage;
         struct vmm_error error;
 
-        assert_ok(pager_stage_create(rig->pager, &stage, &error));
+        assert_ok(pager_stage_create(rig->pager, &rig->source, &stage, &error));
         touch(rig, 7);
         rig_poke(rig, 7, 42);
         assert_refused(pager_install(rig->pager, &stage, 1, huge, &error), "one huge page");
-        assert_refused(pager_detach(rig->pager, &error), "not arrived");
+        assert_refused(pager_detach(rig->pager, &rig->source, &error), "not arrived");
         for (uint64_t page = 0; page < rig->layout.pages; page += huge)
             assert_int_equal(
                 rig_install(rig, &stage, page, min_u64(huge, rig->layout.pages - page)), 0);
@@ -172,8 +175,7 @@ static void an_install_never_replaces_what_the_guest_wrote(void **state UNUSED)
         assert_int_equal(bitmap_count(absent, 0, rig->layout.pages), 1);
         assert_true(bitmap_test(absent, 7));
         touch(rig, 7);
-        assert_ok(pager_detach(rig->pager, &error));
-        pager_collapse(rig->pager, 0, rig->layout.pages);
+        assert_ok(pager_detach(rig->pager, &rig->source, &error));
         for (uint64_t page = 0; page < rig->layout.pages; page++)
             assert_int_equal(rig_peek(rig, page, 0), rig_word(rig, page));
         pager_stage_destroy(rig->pager, &stage);
@@ -190,7 +192,7 @@ static void a_partial_move_is_finished_by_copying(void **state UNUSED)
     struct page_stage stage;
     struct vmm_error error;
 
-    assert_ok(pager_stage_create(rig->pager, &stage, &error));
+    assert_ok(pager_stage_create(rig->pager, &rig->source, &stage, &error));
     for (uint64_t page = 0; page < huge; page++)
         memset(stage.data + page * rig->layout.page_bytes, (int)(page | 1), rig->layout.page_bytes);
     madvise(stage.data + 9 * rig->layout.page_bytes, rig->layout.page_bytes, MADV_DONTNEED);
@@ -211,13 +213,13 @@ static void a_failing_sink_spares_the_guest_and_the_next_capture(void **state UN
     rig->sink_full = true;
     assert_ok(pager_capture_begin(rig->pager, NULL, &rig->sink, &error));
     rig_poke(rig, 3, 2);
-    assert_refused(pager_capture_flush(rig->pager, 0, rig->layout.pages, &error), "sink is full");
+    assert_refused(rig_flush(rig, 0, rig->layout.pages, &error), "sink is full");
     assert_refused(pager_capture_end(rig->pager, &error), "sink is full");
 
     rig->sink_full = false;
     assert_ok(pager_capture_begin(rig->pager, NULL, &rig->sink, &error));
     rig_poke(rig, 3, 3);
-    assert_ok(pager_capture_flush(rig->pager, 0, rig->layout.pages, &error));
+    assert_ok(rig_flush(rig, 0, rig->layout.pages, &error));
     assert_ok(pager_capture_end(rig->pager, &error));
     assert_true(rig_page_is(rig, rig->captured + 3 * rig->layout.page_bytes, 2, 0));
     rig_destroy(rig);
@@ -225,7 +227,7 @@ static void a_failing_sink_spares_the_guest_and_the_next_capture(void **state UN
 
 static void check_watching(enum pager_backing backing)
 {
-    struct rig *rig = rig_create((struct pager_config){.backing = backing, .watch = true});
+    struct rig *rig = rig_create((struct pager_config){.backing = backing});
     uint64_t pages = rig->layout.pages, *accessed = bitmap_new(pages), evicted;
     struct vmm_error error;
 
@@ -235,13 +237,19 @@ static void check_watching(enum pager_backing backing)
     assert_ok(pager_watch_arm(rig->pager, 0, pages, &error));
     for (uint64_t page = 0; page < pages; page += 7)
         assert_int_equal(rig_peek(rig, page, 0), page);
+    /* Neither kind of walk counts as an access. */
+    assert_ok(walk_copy(rig->pager, 0, rig->layout.huge_pages, rig->stored, &error));
+    assert_ok(pager_watch_scan(rig->pager, 0, pages, accessed, &error));
+    assert_ok(pager_capture_begin(rig->pager, NULL, &rig->sink, &error));
+    assert_ok(rig_flush(rig, 0, pages, &error));
+    assert_ok(pager_capture_end(rig->pager, &error));
     assert_ok(pager_watch_scan(rig->pager, 0, pages, accessed, &error));
     for (uint64_t page = 0; page < pages; page++)
         assert_int_equal(bitmap_test(accessed, page), page % 7 == 0);
 
     /* Page 0 is zeros, which are dropped, and page 5 is held. */
     assert_ok(pager_hold(rig->pager, 5, 1));
-    assert_ok(pager_evict(rig->pager, &rig->store, 0, pages, &evicted, &error));
+    assert_ok(rig_evict(rig, 0, pages, &evicted));
     assert_int_equal(evicted, pages - 1);
     assert_int_equal(stats_of(rig).evicted_pages, pages - 2);
     assert_int_equal(pager_resident_bytes(rig->pager), rig->layout.page_bytes);
@@ -250,9 +258,6 @@ static void check_watching(enum pager_backing backing)
     assert_int_equal(stats_of(rig).refaults, 1);
     assert_ok(pager_watch_scan(rig->pager, 99, 1, accessed, &error));
     assert_true(bitmap_test(accessed, 99));
-
-    pager_suspend_aging(rig->pager, true);
-    assert_int_equal(pager_evict(rig->pager, &rig->store, 0, pages, &evicted, NULL), -EBUSY);
     free(accessed);
     rig_destroy(rig);
 }
@@ -263,12 +268,12 @@ static void watching_sees_exactly_the_touched_pages(void **state UNUSED)
 
     check_watching(PAGER_MEMFD);
     if (!pager_probe(-1, &has, NULL) && has.rwp)
-        check_watching(PAGER_ANON);
+        check_watching(PAGER_ANON_WATCHED);
 }
 
 static void a_mapped_file_discards_to_zeros_and_cannot_be_captured(void **state UNUSED)
 {
-    struct rig *rig = rig_create(arrangements[0]);
+    struct rig *rig = rig_create((struct pager_config){.backing = PAGER_FILE});
     int file = memfd_create("memory", MFD_CLOEXEC);
     struct vmm_error error;
 
@@ -280,13 +285,26 @@ static void a_mapped_file_discards_to_zeros_and_cannot_be_captured(void **state 
     assert_ok(pager_discard(rig->pager, 0, 1));
     assert_int_equal(rig_peek(rig, 0, 0), 0);
     assert_refused(pager_capture_prepare(rig->pager, &error), "mapped file");
+    rig_poke(rig, 1, 2);
+    assert_ok(walk_copy(rig->pager, 0, 3, rig->stored, &error));
+    assert_true(rig_page_is(rig, rig->stored, 0, 0) &&
+                rig_page_is(rig, rig->stored + rig->layout.page_bytes, 2, 0));
+    assert_int_equal(ftruncate(file, 0), 0);
+    assert_refused(walk_copy(rig->pager, 0, 3, rig->stored, &error), "truncated");
     close(file);
     rig_destroy(rig);
 }
 
+static void hold_main(void *opaque)
+{
+    struct toucher *toucher = opaque;
+
+    toucher->served = !pager_hold(toucher->rig->pager, toucher->page + 1, 1);
+}
+
 static void an_outside_handler_gets_the_faults(void **state UNUSED)
 {
-    struct rig *rig = rig_create(arrangements[0]);
+    struct rig *rig = rig_create((struct pager_config){.backing = PAGER_OUTSIDE});
     struct pollfd ready = {.events = POLLIN};
     uint8_t *page = rig->layout.base + 3 * rig->layout.page_bytes;
     struct uffd_msg message;
@@ -303,6 +321,15 @@ static void an_outside_handler_gets_the_faults(void **state UNUSED)
     thread_join(&toucher.thread);
     assert_int_equal(toucher.word, 77);
     assert_refused(pager_capture_prepare(rig->pager, &error), "outside");
+
+    /* The handler takes a device's fault and dies. */
+    assert_ok(
+        thread_start(&toucher.thread, NULL, THREAD_DEVICE, "device", hold_main, &toucher, &error));
+    assert_int_equal(poll(&ready, 1, -1), 1);
+    assert_int_equal(read(ready.fd, &message, sizeof(message)), sizeof(message));
+    pager_shutdown(rig->pager);
+    thread_join(&toucher.thread);
+    assert_false(toucher.served);
     rig_destroy(rig);
 }
 

@@ -156,6 +156,8 @@ struct rig *rig_create(struct pager_config config)
         .fetches = calloc(pages, sizeof(*rig->fetches)),
         .captures = calloc(pages, sizeof(*rig->captures)),
     };
+    if (config.backing == PAGER_FILE_WATCHED)
+        pages = align_down(pages, 64);
     config.size_bytes = pages * page_bytes;
     config.vcpus = RIG_VCPUS;
     config.device_fd = -1;
@@ -191,10 +193,60 @@ void rig_attach(struct rig *rig, bool prefilled)
 int rig_install(struct rig *rig, struct page_stage *stage, uint64_t first, uint64_t count)
 {
     produce(rig, first, count, stage->data, stage->zero);
-    if (bitmap_count(stage->zero, 0, count) < count)
-        return pager_install(rig->pager, stage, first, count, NULL);
-    bitmap_clear(stage->zero, 0, count);
-    return pager_install_zero(rig->pager, first, count, NULL);
+    /* Now and then straight to the store, as a migration's cold pages go. */
+    for (uint64_t i = 0; first % 3 == 1 && i < count; i++)
+        if (i % 8 < 5 && !bitmap_test(stage->zero, i))
+            bitmap_set(stage->cold, i, 1);
+    return pager_install(rig->pager, stage, first, count, NULL);
+}
+
+int rig_flush(struct rig *rig, uint64_t first, uint64_t count, struct vmm_error *err)
+{
+    uint64_t huge = rig->layout.huge_pages;
+    struct page_walker *walker;
+    int ret = pager_walker_create(rig->pager, true, &walker, err);
+
+    for (uint64_t page = align_down(first, huge); !ret && page < first + count; page += huge) {
+        const struct page_run *runs;
+        int found =
+            pager_walk(walker, page, min_u64(huge, rig->layout.pages - page), NULL, &runs, err);
+
+        ret = found < 0 ? found : 0;
+        for (int i = 0; !ret && i < found; i++)
+            ret = rig->sink.save(&rig->sink, runs[i].first, runs[i].count, runs[i].data, err);
+    }
+    pager_walker_destroy(walker);
+    return ret;
+}
+
+int rig_evict(struct rig *rig, uint64_t first, uint64_t count, uint64_t *evicted_pages)
+{
+    int ret = pager_use_store(rig->pager, &rig->store, NULL);
+
+    return ret ? ret : pager_evict(rig->pager, first, count, evicted_pages, NULL);
+}
+
+int walk_copy(struct pager *pager, uint64_t first, uint64_t count, void *buffer,
+              struct vmm_error *err)
+{
+    size_t page_bytes = host_page_bytes();
+    const struct page_run *runs;
+    struct page_walker *walker;
+    int found = pager_walker_create(pager, false, &walker, err);
+
+    if (!found)
+        found = pager_walk(walker, first, count, NULL, &runs, err);
+    memset(buffer, 0xee, count * page_bytes);
+    for (int i = 0; i < found; i++) {
+        uint8_t *to = (uint8_t *)buffer + (runs[i].first - first) * page_bytes;
+
+        if (runs[i].data)
+            memcpy(to, runs[i].data, runs[i].count * page_bytes);
+        else
+            memset(to, 0, runs[i].count * page_bytes);
+    }
+    pager_walker_destroy(walker);
+    return found < 0 ? found : 0;
 }
 
 bool rig_fault(struct rig *rig, unsigned vcpu, uint64_t page, bool write)

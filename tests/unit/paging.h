@@ -35,6 +35,15 @@ uint64_t rig_word(const struct rig *rig, uint64_t page);
 /* Pushes pages as a migration would. */
 int rig_install(struct rig *rig, struct page_stage *stage, uint64_t first, uint64_t count);
 
+/* Walks the blocks of a range for a capture, and gives the sink what they yield. */
+int rig_flush(struct rig *rig, uint64_t first, uint64_t count, struct vmm_error *err);
+
+int rig_evict(struct rig *rig, uint64_t first, uint64_t count, uint64_t *evicted_pages);
+
+/* Copies out pages within one huge page. */
+int walk_copy(struct pager *pager, uint64_t first, uint64_t count, void *buffer,
+              struct vmm_error *err);
+
 /* Faults a page in from the kernel, as KVM does, and serves an exit. False if that fails. */
 bool rig_fault(struct rig *rig, unsigned vcpu, uint64_t page, bool write);
 

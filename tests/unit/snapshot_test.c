@@ -132,7 +132,7 @@ static void save_amid_restore(struct guest *guest, struct vmm_snapshot options)
 
     assert_ok(vmm_job_get_status(job, &status, &error));
     assert_true(status.live);
-    assert_true(pager_absent_pages(guest->vm->machine->memory->pager) > 0);
+    assert_true(pager_absent_pages(machine_memory(guest->vm->machine)->pager) > 0);
     sem_post(&gate.opened);
     assert_ok(finish(job, &error));
 }

@@ -3,6 +3,7 @@
 
 #include "vmm/aging/aging.h"
 #include "vmm/aging/kernel.h"
+#include "vmm/aging/limit.h"
 #include "vmm/aging/pages.h"
 #include "vmm/aging/store.h"
 #include "vmm/base/util.h"
@@ -14,16 +15,16 @@
 #define KERNEL_PASSES 2
 /* Otherwise, the passes for which a page stays in the working set. */
 #define WINDOW_PASSES 2
-/* How soon to look again when the guest is not running, or a job has its memory. */
-#define MIN_RETRY_MS UINT64_C(20)
-#define MAX_RETRY_MS UINT64_C(500)
-/* The kernel slows the guest this far below a memory limit, and eviction starts twice as far. */
-#define MARGIN_SHARE     16
-#define MIN_MARGIN_BYTES (6 * MIB) /* one fault can bring in 2 MiB before anything slows it */
+/* How soon to look again when the guest is not running. */
+#define MIN_RETRY_MS     UINT64_C(20)
+#define MAX_RETRY_MS     UINT64_C(500)
 #define HEADROOM_POLL_MS 50
+#define SPARE_BYTES      MIB /* under a limit, for what nobody asks for */
 #define MAX_HEAT_CELLS   (1u << 24)
 
+/* Work for the ager's thread. */
 struct request {
+    int (*serve)(struct ager *ager, struct request *request);
     uint64_t bytes, reclaimed_bytes;
     struct vmm_error error;
     int result;
@@ -31,10 +32,10 @@ struct request {
 };
 
 struct ager {
+    struct keeper keeper;
     struct machine *machine;
     struct aging_settings settings;
     struct aging_gauges gauges;
-    bool by_page;
     struct cgroup cgroup;
     struct cold_store_settings store;
     struct thread thread;
@@ -57,40 +58,26 @@ static int ensure_method(struct ager *ager, struct vmm_error *err)
         return error_copy(err, &ager->failure);
     if (ager->method)
         return 0;
-    return page_aging_create(ager->machine->memory, &ager->settings, &ager->store, &ager->method,
-                             err);
+    return page_aging_create(machine_memory(ager->machine), &ager->settings, &ager->store,
+                             &ager->method, err);
 }
 
 static bool keeps_headroom(const struct ager *ager)
 {
-    return ager->machine->config.memory_limit_bytes && ager->by_page &&
-           ager->settings.reclaim_after_ms;
+    return ager->keeper.limit_bytes && ager->keeper.ages && ager->settings.reclaim_after_ms;
 }
 
-static uint64_t margin_bytes(uint64_t limit_bytes)
+/* Makes room for request->bytes more. Fails if it could not evict enough. */
+static int keep_headroom(struct ager *ager, struct request *request)
 {
-    return max_u64(limit_bytes / MARGIN_SHARE, min_u64(MIN_MARGIN_BYTES, limit_bytes / 4));
-}
+    uint64_t excess_bytes =
+        limit_excess_bytes(&ager->cgroup, ager->keeper.limit_bytes, request->bytes);
+    int ret = excess_bytes ? ensure_method(ager, &request->error) : 0;
 
-/*
- * At its limit a cgroup without swap is killed, so the coldest pages go early, idle or not. A guest
- * that fills memory faster than this can empty it is held up by the kernel meanwhile.
- */
-static void keep_headroom(struct ager *ager)
-{
-    uint64_t limit_bytes = ager->machine->config.memory_limit_bytes;
-    uint64_t goal_bytes = limit_bytes - 2 * margin_bytes(limit_bytes);
-    uint64_t usage_bytes = cgroup_usage_bytes(&ager->cgroup), reclaimed_bytes;
-    struct vmm_error error;
-
-    if (usage_bytes <= goal_bytes || machine_require_live(ager->machine, NULL) ||
-        ensure_method(ager, &error))
-        return;
-    /* The kernel can drop the page cache by itself. */
-    goal_bytes +=
-        cgroup_stat(&ager->cgroup, "active_file") + cgroup_stat(&ager->cgroup, "inactive_file");
-    if (usage_bytes > goal_bytes)
-        ager->method->reclaim(ager->method, usage_bytes - goal_bytes, &reclaimed_bytes, &error);
+    if (excess_bytes && !ret)
+        ret = ager->method->reclaim(ager->method, align_up(excess_bytes, host_page_bytes()),
+                                    &request->reclaimed_bytes, &request->error);
+    return ret || request->reclaimed_bytes >= excess_bytes ? ret : -ENOMEM;
 }
 
 /* Returns when the next pass is due. A paused guest does not age, so it keeps its heat map. */
@@ -102,7 +89,7 @@ static uint64_t run_pass(struct ager *ager)
     struct vmm_error error;
     int ret = -EBUSY;
 
-    if (machine_state(ager->machine) == VMM_STATE_RUNNING)
+    if (machine_is_running(ager->machine))
         ret = ensure_method(ager, &error);
     if (!ret)
         ret = ager->method->age(ager->method, &error);
@@ -125,19 +112,16 @@ static uint64_t run_pass(struct ager *ager)
     return DEADLINE_NEVER;
 }
 
-static int serve(struct ager *ager, struct request *request)
+static int reclaim(struct ager *ager, struct request *request)
 {
     struct vmm_error *err = &request->error;
     int ret = ensure_method(ager, err);
 
-    if (!ret && ager->by_page && machine_state(ager->machine) == VMM_STATE_RUNNING)
+    if (!ret && ager->keeper.ages && machine_is_running(ager->machine))
         ret = page_aging_reclaim_sparingly(ager->method, request->bytes, &request->reclaimed_bytes,
                                            err);
     else if (!ret)
         ret = ager->method->reclaim(ager->method, request->bytes, &request->reclaimed_bytes, err);
-    if (ret == -EBUSY)
-        return error_set(err, EBUSY,
-                         "a migration or a snapshot is in progress; wait for it to end");
     return ret;
 }
 
@@ -148,19 +132,22 @@ static void ager_main(void *opaque)
     uint64_t poll_ns = keeps_headroom(ager) ? 0 : DEADLINE_NEVER;
 
     pthread_mutex_lock(&ager->lock);
-    while (!ager->gauges.stopping) {
+    while (!ager->gauges.stopping || ager->request) {
         struct request *request = ager->request;
 
         if (request) {
             pthread_mutex_unlock(&ager->lock);
-            request->result = serve(ager, request);
+            request->result = request->serve(ager, request);
             pthread_mutex_lock(&ager->lock);
             request->done = true;
             ager->request = NULL;
             pthread_cond_broadcast(&ager->changed);
         } else if (monotonic_ns() >= poll_ns) {
             pthread_mutex_unlock(&ager->lock);
-            keep_headroom(ager);
+            /* Until the guest has arrived, whatever brings it makes room itself. */
+            if (!machine_require_live(ager->machine, NULL) ||
+                machine_state(ager->machine) == VMM_STATE_HANDED_OVER)
+                keep_headroom(ager, &(struct request){0});
             poll_ns = deadline_after_ms(HEADROOM_POLL_MS);
             pthread_mutex_lock(&ager->lock);
         } else if (ager->held || monotonic_ns() < due_ns) {
@@ -175,34 +162,84 @@ static void ager_main(void *opaque)
     pthread_mutex_unlock(&ager->lock);
 }
 
-static int choose_backing(struct machine *machine, struct vmm_error *err)
+static int ask(struct ager *ager, struct request *request, struct vmm_error *err)
 {
-    enum vmm_backend backend = machine->config.backend;
-    struct pager_features has;
-    int ret = pager_probe(machine->paging.device_fd, &has, err);
-
-    if (ret)
-        return ret;
-    if (!has.write_protect)
-        return error_set(err, ENOTSUP,
-                         "aging needs userfaultfd write protection; use " PAGER_WRITE_PROTECT_KERNEL
-                         ", or leave aging to the kernel");
-    if (backend == VMM_BACKEND_HUGETLB || (backend == VMM_BACKEND_ANON && !has.rwp))
-        return error_set(err, ENOTSUP, "%s; leave the memory backend unset, or choose memfd",
-                         backend == VMM_BACKEND_HUGETLB
-                             ? "hugetlb memory cannot be aged"
-                             : "this kernel cannot age anonymous memory page by page");
-    /* No huge pages: one access would make all of one look used, and it is freed only whole. */
-    machine->paging.backing = has.rwp && backend != VMM_BACKEND_MEMFD ? PAGER_ANON : PAGER_MEMFD;
-    machine->paging.watch = true;
-    return 0;
+    pthread_mutex_lock(&ager->lock);
+    while (ager->request)
+        pthread_cond_wait(&ager->changed, &ager->lock);
+    if (ager->gauges.stopping) {
+        request->result = error_set(&request->error, ESHUTDOWN, "the VM has exited");
+    } else {
+        ager->request = request;
+        pthread_cond_broadcast(&ager->changed);
+        while (!request->done)
+            pthread_cond_wait(&ager->changed, &ager->lock);
+    }
+    pthread_mutex_unlock(&ager->lock);
+    request->error.code = request->result;
+    return request->result ? error_copy(err, &request->error) : 0;
 }
+
+/* ---- For jobs ---- */
+
+static struct ager *ager_of(struct keeper *keeper)
+{
+    return CONTAINER_OF(keeper, struct ager, keeper);
+}
+
+static int start(struct keeper *keeper, struct vmm_error *err)
+{
+    struct ager *ager = ager_of(keeper);
+
+    return thread_start(&ager->thread, machine_spawner(ager->machine), THREAD_CONTROL, "vmm-ager",
+                        ager_main, ager, err);
+}
+
+/* A store that cannot be had is no reason to turn a guest away. */
+static int open_store(struct ager *ager, struct request *request)
+{
+    int ret = ensure_method(ager, &request->error);
+
+    if (!ret && page_aging_open_store(ager->method, &request->error))
+        log_warning(ager->settings.log, "cold pages will arrive in memory: %s",
+                    request->error.message);
+    return ret;
+}
+
+static int prepare_for_heat(struct keeper *keeper, struct vmm_error *err)
+{
+    return ask(ager_of(keeper), &(struct request){.serve = open_store}, err);
+}
+
+static bool can_shed(struct keeper *keeper)
+{
+    return keeps_headroom(ager_of(keeper)) || limit_has_swap();
+}
+
+/*
+ * A busy guest takes back at once what it has lost, so that counts against a job only at the limit.
+ */
+static int make_room(struct keeper *keeper, uint64_t bytes, bool evict, struct vmm_error *err)
+{
+    struct ager *ager = ager_of(keeper);
+    uint64_t limit_bytes = keeper->limit_bytes,
+             ceiling_bytes = limit_bytes - min_u64(limit_bytes, SPARE_BYTES);
+
+    if (evict && keeps_headroom(ager) && limit_excess_bytes(&ager->cgroup, limit_bytes, bytes)) {
+        if (!ask(ager, &(struct request){keep_headroom, .bytes = bytes}, NULL))
+            return 0;
+        ceiling_bytes = limit_throttle_bytes(limit_bytes);
+    }
+    return limit_check(&ager->cgroup, limit_bytes, ceiling_bytes, bytes, err);
+}
+
+/* ---- Setting up ---- */
 
 static int prepare_pages(struct ager *ager, struct vmm_error *err)
 {
-    const struct vmm_config *config = &ager->machine->config;
+    const struct vmm_config *config = machine_config(ager->machine);
     const char *folder = config->cold_store ? config->cold_store : COLD_STORE_DEFAULT_FOLDER;
-    int ret = choose_backing(ager->machine, err);
+    int ret = machine_require(ager->machine, CAN_WATCH | CAN_EVICT, err);
 
     ager->store.limit_bytes = config->cold_store_limit_bytes;
     if (ret || (!config->reclaim_after_ms && !config->cold_store))
@@ -228,9 +265,9 @@ static void plan(struct ager *ager, const struct vmm_config *config)
         period_ms = max_u64(period_ms, div_round_up(reclaim_ms, KERNEL_PASSES));
     settings->period_ms = period_ms ? period_ms : div_round_up(reclaim_ms, PAGE_PASSES);
     settings->reclaim_after_ms = reclaim_ms;
-    settings->log = &ager->machine->log;
+    settings->log = machine_log(ager->machine);
     settings->gauges = &ager->gauges;
-    ager->by_page = settings->period_ms && !config->kernel_aging;
+    ager->keeper.ages = settings->period_ms && !config->kernel_aging;
 }
 
 static int prepare(struct ager *ager, const struct vmm_config *config, struct vmm_error *err)
@@ -239,38 +276,25 @@ static int prepare(struct ager *ager, const struct vmm_config *config, struct vm
 
     if (config->aging_period_ms > MAX_DURATION_MS || config->reclaim_after_ms > MAX_DURATION_MS)
         return error_set(err, EINVAL, "an aging period or an idle time can be 30 days at most");
-    if (config->kernel_aging && (config->cold_store || config->backend == VMM_BACKEND_HUGETLB))
-        return error_set(err, EINVAL, "the kernel's aging %s; choose one or the other",
-                         config->cold_store ? "reclaims to swap, not to a cold store"
-                                            : "does not cover hugetlb memory");
+    if (config->kernel_aging && config->cold_store)
+        return error_set(
+            err, EINVAL,
+            "the kernel's aging reclaims to swap, not to a cold store; choose one or the other");
     plan(ager, config);
-    if (ager->by_page)
+    if (ager->keeper.ages)
         ret = prepare_pages(ager, err);
-    /* The kernel keeps one age for a whole huge page. */
-    if (config->kernel_aging && config->backend == VMM_BACKEND_DEFAULT)
-        ager->machine->paging.backing = PAGER_ANON;
     if (!ret && (config->memory_limit_bytes || config->kernel_aging))
         ret = cgroup_enter(&ager->cgroup, config->memory_limit_bytes, err);
     if (!ret && keeps_headroom(ager))
-        ret = cgroup_throttle(&ager->cgroup,
-                              config->memory_limit_bytes - margin_bytes(config->memory_limit_bytes),
-                              err);
-    if (!ret && !ager->by_page)
+        ret = cgroup_throttle(&ager->cgroup, limit_throttle_bytes(config->memory_limit_bytes), err);
+    if (!ret && !ager->keeper.ages)
         ret = kernel_aging_create(&ager->cgroup, &ager->settings, &ager->method, err);
     return ret;
 }
 
-static int start(void *opaque, struct vmm_error *err)
-{
-    struct ager *ager = opaque;
-
-    return thread_start(&ager->thread, &ager->machine->spawner, THREAD_CONTROL, "vmm-ager",
-                        ager_main, ager, err);
-}
-
 int ager_create(struct machine *machine, struct ager **out, struct vmm_error *err)
 {
-    const struct vmm_config *config = &machine->config;
+    const struct vmm_config *config = machine_config(machine);
     struct ager *ager;
     int ret;
 
@@ -281,6 +305,8 @@ int ager_create(struct machine *machine, struct ager **out, struct vmm_error *er
     ager = calloc(1, sizeof(*ager));
     if (!ager)
         return error_no_memory(err);
+    ager->keeper = (struct keeper){config->memory_limit_bytes, false,    start,
+                                   prepare_for_heat,           can_shed, make_room};
     ager->machine = machine;
     ager->store.fd = -1;
     pthread_mutex_init(&ager->lock, NULL);
@@ -290,8 +316,8 @@ int ager_create(struct machine *machine, struct ager **out, struct vmm_error *er
         ager_destroy(ager);
         return ret;
     }
-    machine->on_reserve = start;
-    machine->on_reserve_opaque = *out = ager;
+    machine_set_keeper(machine, &ager->keeper);
+    *out = ager;
     return 0;
 }
 
@@ -344,7 +370,7 @@ int ager_get_heat(struct ager *ager, struct vmm_heat_cell *cells, size_t count,
 {
     int ret;
 
-    if (!ager || !ager->by_page)
+    if (!ager || !ager->keeper.ages)
         return error_set(err, ENOTSUP,
                          "this VM's memory is not aged page by page; start it with an aging "
                          "period (--aging) or an idle time (--reclaim-after)");
@@ -356,32 +382,22 @@ int ager_get_heat(struct ager *ager, struct vmm_heat_cell *cells, size_t count,
     if (!ret)
         ret = machine_require_live(ager->machine, err);
     if (!ret)
-        page_aging_heat(ager->machine->memory, cells, count);
+        page_aging_heat(machine_memory(ager->machine), cells, count);
     return ret;
 }
 
 int ager_reclaim(struct ager *ager, uint64_t bytes, uint64_t *reclaimed_bytes,
                  struct vmm_error *err)
 {
-    struct request request = {.bytes = bytes};
+    struct request request = {reclaim, .bytes = bytes};
+    int ret = ager ? machine_require_live(ager->machine, err)
+                   : error_set(err, ENOTSUP,
+                               "this VM's memory is not aged; start it with an aging period "
+                               "(--aging) or an idle time (--reclaim-after)");
 
-    if (!ager)
-        request.result = error_set(&request.error, ENOTSUP,
-                                   "this VM's memory is not aged; start it with an aging period "
-                                   "(--aging) or an idle time (--reclaim-after)");
-    else
-        request.result = machine_require_live(ager->machine, &request.error);
-    if (!request.result) {
-        pthread_mutex_lock(&ager->lock);
-        while (ager->request)
-            pthread_cond_wait(&ager->changed, &ager->lock);
-        ager->request = &request;
-        pthread_cond_broadcast(&ager->changed);
-        while (!request.done)
-            pthread_cond_wait(&ager->changed, &ager->lock);
-        pthread_mutex_unlock(&ager->lock);
-    }
+    if (!ret)
+        ret = ask(ager, &request, err);
     if (reclaimed_bytes)
         *reclaimed_bytes = request.reclaimed_bytes;
-    return request.result ? error_copy(err, &request.error) : 0;
+    return ret;
 }

@@ -107,17 +107,29 @@ void ages_begin(struct ages *ages)
         choose_sample(ages);
 }
 
+static uint64_t hot_of(const struct ages *ages, uint64_t index)
+{
+    return __atomic_load_n(&ages->hot[index], __ATOMIC_RELAXED);
+}
+
 static void set_hot(struct ages *ages, uint64_t index, uint64_t hot)
 {
-    ages->hot_pages += count_bits(hot) - count_bits(ages->hot[index]);
     __atomic_store_n(&ages->hot[index], hot, __ATOMIC_RELAXED);
+}
+
+void ages_adopt(struct ages *ages, uint64_t index, uint64_t pages, uint32_t idle_passes)
+{
+    for_each_bit(bit, pages) ages->seen[index * AGES_WORD_PAGES + bit] = ages->now - idle_passes;
+    ages->words[index].armed |= pages;
+    ages->words[index].settled &= ~pages;
+    set_hot(ages, index, hot_of(ages, index) & ~pages);
 }
 
 uint64_t ages_observe(struct ages *ages, uint64_t index, uint64_t accessed)
 {
     struct ages_word *word = &ages->words[index];
     uint32_t *seen = ages->seen + index * AGES_WORD_PAGES;
-    uint64_t hot = ages->hot[index], back = accessed & word->armed, cooled = 0;
+    uint64_t hot = hot_of(ages, index), back = accessed & word->armed, cooled = 0;
 
     if (!accessed && !hot)
         return 0;
@@ -186,5 +198,5 @@ void ages_settle(struct ages *ages, uint64_t index, uint64_t tried, uint64_t kep
     word->armed &= ~gone;
     word->proven &= ~gone;
     word->sampled &= ~gone;
-    set_hot(ages, index, ages->hot[index] & ~gone);
+    set_hot(ages, index, hot_of(ages, index) & ~gone);
 }

@@ -33,7 +33,6 @@ struct ages {
     double fraction; /* of a pass, beyond `now` */
     bool lagging;    /* the last pass did not advance `now` */
     uint64_t *hot;   /* the caller's bitmap */
-    uint64_t hot_pages;
     struct ages_word *words;
     uint32_t *seen; /* by page: when it last looked accessed */
 
@@ -49,6 +48,9 @@ struct ages {
 int ages_init(struct ages *ages, uint64_t pages, uint64_t period_ns, uint32_t window, uint64_t *hot,
               struct vmm_error *err);
 void ages_free(struct ages *ages);
+
+/* Takes pages of a word that have come from another host, idle and armed. */
+void ages_adopt(struct ages *ages, uint64_t word, uint64_t pages, uint32_t idle_passes);
 
 /* A pass is ages_begin(), ages_observe() and ages_armed() for each word, then ages_end(). */
 void ages_begin(struct ages *ages);

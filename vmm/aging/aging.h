@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "vmm/machine/machine.h"
+#include "vmm/machine/control.h"
 
 struct ager;
 

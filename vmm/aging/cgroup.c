@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "vmm/base/file.h"
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
 #define MOUNT  "/sys/fs/cgroup"
@@ -174,7 +175,9 @@ int cgroup_enter(struct cgroup *cgroup, uint64_t limit_bytes, struct vmm_error *
         return ret;
     }
     ret = move_in(cgroup, limit_bytes, err);
-    cgroup->reclaim_fd = open(join(&path, cgroup->path, "memory.reclaim"), O_WRONLY | O_CLOEXEC);
+    cgroup->reclaim_fd = host_open_path(join(&path, cgroup->path, "memory.reclaim"), O_WRONLY);
+    cgroup->usage_fd = host_open_path(join(&path, cgroup->path, "memory.current"), O_RDONLY);
+    cgroup->stat_fd = host_open_path(join(&path, cgroup->path, "memory.stat"), O_RDONLY);
     if (ret)
         cgroup_leave(cgroup);
     return ret;
@@ -216,6 +219,8 @@ void cgroup_leave(struct cgroup *cgroup)
     if (!cgroup->path[0])
         return;
     close_fd(&cgroup->reclaim_fd);
+    close_fd(&cgroup->usage_fd);
+    close_fd(&cgroup->stat_fd);
     if (cgroup->enabled)
         put(cgroup->place.origin, "cgroup.subtree_control", "-memory");
     put(cgroup->place.origin, "cgroup.procs", "0");
@@ -226,10 +231,9 @@ void cgroup_leave(struct cgroup *cgroup)
 
 uint64_t cgroup_usage_bytes(const struct cgroup *cgroup)
 {
-    char text[32];
+    char text[32] = "";
 
-    get(cgroup->path, "memory.current", text, sizeof(text));
-    return strtoull(text, NULL, 10);
+    return pread(cgroup->usage_fd, text, sizeof(text) - 1, 0) > 0 ? strtoull(text, NULL, 10) : 0;
 }
 
 uint64_t cgroup_stat(const struct cgroup *cgroup, const char *key)
@@ -237,7 +241,8 @@ uint64_t cgroup_stat(const struct cgroup *cgroup, const char *key)
     char text[8192] = "\n", wanted[64];
     const char *line;
 
-    get(cgroup->path, "memory.stat", text + 1, sizeof(text) - 1);
+    if (pread(cgroup->stat_fd, text + 1, sizeof(text) - 2, 0) <= 0)
+        return 0;
     snprintf(wanted, sizeof(wanted), "\n%s ", key);
     line = strstr(text, wanted);
     return line ? strtoull(line + strlen(wanted), NULL, 10) : 0;

@@ -18,8 +18,8 @@ struct cgroup {
     struct cgroup_place place;
     char name[CGROUP_NAME_BYTES];
     char path[PATH_MAX + CGROUP_NAME_BYTES]; /* empty unless it has been made */
-    int reclaim_fd; /* with `path`; opened before privileges can be dropped */
-    bool enabled;   /* the origin's memory controller is to be turned off again */
+    int reclaim_fd, usage_fd, stat_fd; /* with `path`; opened before privileges can be dropped */
+    bool enabled; /* the origin's memory controller is to be turned off again */
 };
 
 /* Changes nothing. Fails with what is missing and the remedy. */
@@ -39,10 +39,10 @@ int cgroup_throttle(const struct cgroup *cgroup, uint64_t bytes, struct vmm_erro
 /* Moves the process back and removes the cgroup. A zeroed one is allowed. */
 void cgroup_leave(struct cgroup *cgroup);
 
-/* The memory charged to it, or 0 if that cannot be read. */
+/* Any thread. The memory charged to it, or 0 if that cannot be read. */
 uint64_t cgroup_usage_bytes(const struct cgroup *cgroup);
 
-/* A counter of memory.stat, or 0. */
+/* Any thread. A counter of memory.stat, or 0. */
 uint64_t cgroup_stat(const struct cgroup *cgroup, const char *key);
 
 /* Asks the kernel to reclaim this much. Falling short is no error. */

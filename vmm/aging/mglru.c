@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "vmm/base/file.h"
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
 #define SWITCH_PATH  "/sys/kernel/mm/lru_gen/enabled"
@@ -54,7 +55,7 @@ static int open_control(struct vmm_error *err)
         return error_set(err, ENOTSUP,
                          "MGLRU does not walk page tables; write y to " SWITCH_PATH
                          ", on a CPU that sets accessed bits");
-    fd = open(CONTROL_PATH, O_RDWR | O_CLOEXEC);
+    fd = host_open_path(CONTROL_PATH, O_RDWR);
     if (fd < 0)
         return error_set(err, errno, "cannot open " CONTROL_PATH ": %s; %s", strerrordesc_np(errno),
                          errno == ENOENT ? "mount debugfs" : "run as root");

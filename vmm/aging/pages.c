@@ -35,7 +35,6 @@ struct page_aging {
     struct ages ages;
     uint64_t words;
     uint64_t *accessed;
-    bool published; /* the memory owns ages.hot */
 
     struct cold_store_settings store_settings;
     int own_store_fd;
@@ -70,8 +69,32 @@ static void update_gauges(struct page_aging *aging)
 {
     struct aging_gauges *gauges = aging->settings.gauges;
 
-    gauges->working_set_bytes = aging->ages.hot_pages * aging->memory->layout.page_bytes;
+    gauges->working_set_bytes =
+        bitmap_count(aging->ages.hot, 0, aging->ages.pages) * aging->memory->layout.page_bytes;
     gauges->cold_store_bytes = aging->store ? cold_store_bytes(aging->store) : 0;
+}
+
+/* Takes over what a migration has brought to a word, and returns the word's hot pages. */
+static uint64_t look_at(struct page_aging *aging, uint64_t word)
+{
+    struct heat *heat = &aging->memory->heat;
+
+    if (__atomic_load_n(&heat->arrived[word], __ATOMIC_RELAXED)) {
+        uint64_t pages = __atomic_exchange_n(&heat->arrived[word], 0, __ATOMIC_ACQUIRE);
+
+        ages_adopt(&aging->ages, word, pages,
+                   passes_in(&aging->settings, heat_idle_ms(heat, word * AGES_WORD_PAGES)));
+    }
+    return __atomic_load_n(&heat->hot[word], __ATOMIC_RELAXED);
+}
+
+/* Keeps the word's age, if any page that was `hot` is no longer. */
+static void note_cooling(struct page_aging *aging, uint64_t word, uint64_t hot, uint64_t idle_ms)
+{
+    struct heat *heat = &aging->memory->heat;
+
+    if (hot & ~__atomic_load_n(&heat->hot[word], __ATOMIC_RELAXED))
+        heat->used_ms[word] = heat->now_ms - (int64_t)idle_ms;
 }
 
 static int scan(struct page_aging *aging, uint64_t word, uint64_t words, struct vmm_error *err)
@@ -154,36 +177,40 @@ static int age(struct aging_method *method, struct vmm_error *err)
 
     ages_begin(&aging->ages);
     for (uint64_t word = 0; !ret && word < aging->words && !gauges->stopping; word++) {
+        uint64_t hot = look_at(aging, word);
+
         if (word % SCAN_WORDS == 0)
             ret = scan(aging, word, min_u64(SCAN_WORDS, aging->words - word), err);
         if (!ret)
             ret = arm(aging, word, ages_observe(&aging->ages, word, aging->accessed[word]), err);
+        note_cooling(aging, word, hot, aging->settings.window_ms);
     }
     if (ret)
         return ret;
     ages_end(&aging->ages, measure_progress(aging));
     backoff_update(&aging->backoff, refault_cost_ns(aging) / BACKOFF_REFAULT_NS, &aging->settings);
     update_gauges(aging);
-    aging->memory->hot = aging->ages.hot;
-    aging->published = true;
-    gauges->known = true;
+    aging->memory->heat.now_ms = (int64_t)(aging->ages.now * aging->settings.period_ms);
+    aging->memory->heat.known = gauges->known = true;
     return 0;
 }
 
-static int open_store(struct page_aging *aging, struct vmm_error *err)
+int page_aging_open_store(struct aging_method *method, struct vmm_error *err)
 {
+    struct page_aging *aging = aging_of(method);
     struct cold_store_settings *settings = &aging->store_settings;
+    int ret = 0;
 
     if (aging->store_failure.code)
         return error_copy(err, &aging->store_failure);
-    if (aging->store)
-        return 0;
     if (settings->fd < 0)
         settings->fd = aging->own_store_fd = cold_store_open(COLD_STORE_DEFAULT_FOLDER, err);
     if (settings->fd < 0)
         return settings->fd;
-    return cold_store_create(settings->fd, aging->ages.pages, aging->memory->layout.page_bytes,
-                             settings->limit_bytes, &aging->store, err);
+    if (!aging->store)
+        ret = cold_store_create(settings->fd, aging->ages.pages, aging->memory->layout.page_bytes,
+                                settings->limit_bytes, &aging->store, err);
+    return ret ? ret : pager_use_store(aging->pager, cold_store_interface(aging->store), err);
 }
 
 /* What the disk did not take is still in the page cache, for now, so it is fetched at once. */
@@ -227,6 +254,7 @@ static uint64_t find_kept(struct page_aging *aging, uint64_t page, uint64_t coun
 
 static int evict_word(struct page_aging *aging, struct sweep *sweep, struct vmm_error *err)
 {
+    uint64_t hot = look_at(aging, sweep->word), unit_pages = aging->memory->layout.unit_pages;
     uint64_t idle = ages_idle(&aging->ages, sweep->word, sweep->idle_passes);
     int ret = 0;
 
@@ -236,27 +264,31 @@ static int evict_word(struct page_aging *aging, struct sweep *sweep, struct vmm_
         idle = sweep->idle_passes ? idle & ~aging->accessed[sweep->word]
                                   : idle | aging->accessed[sweep->word];
     }
+    /* A larger unit is a word, which has one age, and only an armed one can go. */
+    if (!ret && unit_pages > 1 && idle & aging->accessed[sweep->word])
+        ret = pager_watch_arm(aging->pager, sweep->word * AGES_WORD_PAGES, unit_pages, err);
     while (!ret && idle && sweep->evicted_pages < sweep->wanted_pages) {
         unsigned bit = (unsigned)__builtin_ctzll(idle);
-        uint64_t count = min_u64(word_run(idle, bit), sweep->wanted_pages - sweep->evicted_pages);
+        uint64_t count = align_up(
+            min_u64(word_run(idle, bit), sweep->wanted_pages - sweep->evicted_pages), unit_pages);
         uint64_t first = sweep->word * AGES_WORD_PAGES + bit, evicted = 0;
         uint64_t run = word_mask(bit, (unsigned)count);
 
-        ret = pager_evict(aging->pager, cold_store_interface(aging->store), first, count, &evicted,
-                          err);
+        ret = pager_evict(aging->pager, first, count, &evicted, err);
         if (!ret)
             ages_settle(&aging->ages, sweep->word, run,
                         evicted < count ? find_kept(aging, first, count) : 0);
         sweep->evicted_pages += evicted;
         idle &= ~run;
     }
+    note_cooling(aging, sweep->word, hot, 0);
     return ret;
 }
 
 /* Goes on from sweep->word, once round at most. */
 static int run_sweep(struct page_aging *aging, struct sweep *sweep, struct vmm_error *err)
 {
-    int ret = open_store(aging, err);
+    int ret = page_aging_open_store(&aging->method, err);
 
     for (uint64_t i = 1; !ret && i <= aging->words && sweep->evicted_pages < sweep->wanted_pages;
          i++) {
@@ -361,8 +393,6 @@ static void destroy(struct aging_method *method)
 {
     struct page_aging *aging = aging_of(method);
 
-    if (!aging->published)
-        free(aging->ages.hot);
     ages_free(&aging->ages);
     free(aging->accessed);
     cold_store_destroy(aging->store);
@@ -394,8 +424,8 @@ int page_aging_create(struct guest_memory *memory, const struct aging_settings *
         .own_store_fd = -1,
     };
     ret = ages_init(&aging->ages, pages, settings->period_ms * NS_PER_MS,
-                    passes_in(settings, settings->window_ms), bitmap_new(pages), err);
-    if (!ret && (!aging->accessed || !aging->ages.hot))
+                    passes_in(settings, settings->window_ms), memory->heat.hot, err);
+    if (!ret && !aging->accessed)
         ret = error_no_memory(err);
     if (ret)
         destroy(&aging->method);
@@ -406,7 +436,7 @@ int page_aging_create(struct guest_memory *memory, const struct aging_settings *
 
 void page_aging_heat(struct guest_memory *memory, struct vmm_heat_cell *cells, size_t count)
 {
-    const uint64_t *hot = memory->hot;
+    const uint64_t *hot = heat_working_set(&memory->heat);
     uint64_t page = 0, page_bytes = memory->layout.page_bytes;
 
     for (size_t i = 0; i < count; i++) {

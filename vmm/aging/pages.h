@@ -9,10 +9,13 @@ struct cold_store_settings {
     uint64_t limit_bytes;
 };
 
-/* Publishes memory->hot after the first pass. Destroy the method after the memory. */
+/* Keeps memory->heat. Destroy the method after the memory. */
 int page_aging_create(struct guest_memory *memory, const struct aging_settings *settings,
                       const struct cold_store_settings *store, struct aging_method **method,
                       struct vmm_error *err);
+
+/* Gives the pager the cold store, which otherwise happens at the first eviction. */
+int page_aging_open_store(struct aging_method *method, struct vmm_error *err);
 
 /* As vmm_get_heat(), from any thread. Before the first pass all resident memory counts as hot. */
 void page_aging_heat(struct guest_memory *memory, struct vmm_heat_cell *cells, size_t count);

@@ -14,6 +14,7 @@
 
 #include "vmm/base/bitmap.h"
 #include "vmm/base/file.h"
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
 /* Space is handed out in sixteenths of a page. A word of the bitmap is thus whole disk blocks. */
@@ -36,14 +37,15 @@ struct cold_store {
     size_t page_bytes, granule_bytes;
     uint64_t granules;
     struct entry *entries; /* by page */
-    uint64_t *used;        /* by granule; set by the saving thread alone */
+    uint64_t *used;        /* by granule; set under the lock */
     uint64_t *freed;       /* by word of `used`: it may have become a hole */
     _Atomic uint64_t used_granules;
     atomic_bool touched; /* fetched from or freed since the last flush */
 
-    /* The saving thread's. */
+    pthread_mutex_t lock; /* for saving, and for the rest */
+    bool failed;          /* its disk has lost a write */
     uint64_t cursor;
-    uint64_t unflushed_bytes;
+    _Atomic uint64_t unflushed_bytes;
     uint64_t pending_granule, pending_bytes;
     uint8_t pending[WRITE_BYTES];
     char packed[MAX_PAGE_BYTES];
@@ -51,7 +53,7 @@ struct cold_store {
 
 int cold_store_open(const char *folder, struct vmm_error *err)
 {
-    int fd = open(folder, O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+    int fd = host_open_path(folder, O_TMPFILE | O_EXCL | O_RDWR);
     char path[PATH_MAX];
 
     if (fd < 0 && errno == EOPNOTSUPP) {
@@ -169,7 +171,9 @@ static int save(struct page_sink *sink, uint64_t first, uint64_t count, const ui
                 struct vmm_error *err)
 {
     struct cold_store *store = CONTAINER_OF(sink, struct cold_store, interface.sink);
-    int ret = 0;
+
+    pthread_mutex_lock(&store->lock);
+    int ret = store->failed ? error_set(err, EIO, "the cold store's disk has failed") : 0;
 
     forget(&store->interface, first, count);
     for (uint64_t i = 0; !ret && i < count; i++)
@@ -180,6 +184,7 @@ static int save(struct page_sink *sink, uint64_t first, uint64_t count, const ui
         store->pending_bytes = 0;
         forget(&store->interface, first, count);
     }
+    pthread_mutex_unlock(&store->lock);
     return ret;
 }
 
@@ -234,7 +239,7 @@ static bool word_is_free(const struct cold_store *store, uint64_t word)
     return !__atomic_load_n(&store->used[word], __ATOMIC_RELAXED);
 }
 
-/* Only this thread allocates, so a word that is seen to be free stays free. */
+/* Nothing allocates meanwhile, so a word that is seen to be free stays free. */
 static void punch_holes(struct cold_store *store)
 {
     uint64_t word_bytes = GRANULES_PER_WORD * store->granule_bytes;
@@ -263,12 +268,18 @@ int cold_store_flush(struct cold_store *store, struct vmm_error *err)
 {
     if (!atomic_exchange(&store->touched, false) && !store->unflushed_bytes)
         return 0;
+
+    int ret = 0;
+
+    pthread_mutex_lock(&store->lock);
     punch_holes(store);
-    if (store->unflushed_bytes && fdatasync(store->fd) < 0)
-        return error_errno(err, "cannot write the cold store to its disk");
-    store->unflushed_bytes = 0;
-    posix_fadvise(store->fd, 0, 0, POSIX_FADV_DONTNEED);
-    return 0;
+    if (atomic_exchange(&store->unflushed_bytes, 0) && fdatasync(store->fd) < 0)
+        ret = error_errno(err, "cannot write the cold store to its disk");
+    else
+        posix_fadvise(store->fd, 0, 0, POSIX_FADV_DONTNEED);
+    store->failed |= ret != 0;
+    pthread_mutex_unlock(&store->lock);
+    return ret;
 }
 
 int cold_store_create(int fd, uint64_t pages, size_t page_bytes, uint64_t limit_bytes,
@@ -285,6 +296,7 @@ int cold_store_create(int fd, uint64_t pages, size_t page_bytes, uint64_t limit_
     store->interface.source.fetch = fetch;
     store->interface.forget = forget;
     store->fd = fd;
+    pthread_mutex_init(&store->lock, NULL);
     store->page_bytes = page_bytes;
     store->granule_bytes = page_bytes / GRANULES_PER_PAGE;
     /* With twice the room that all pages need, some gap is always large enough for one. */

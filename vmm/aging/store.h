@@ -2,7 +2,7 @@
  * The cold store keeps evicted pages in a file that has no name, compressed where that pays. The
  * index and the checksums stay in memory, so the file has no format and dies with the process.
  *
- * One thread at a time saves and flushes. Any thread may fetch and forget, without a lock; the
+ * Any thread may save, and a control thread flushes. Fetching and forgetting take no lock; the
  * pager's page states order those calls for any one page.
  */
 #pragma once

@@ -266,13 +266,20 @@ static int apply_overrides(struct launch *launch, const json_t *body, struct vmm
 }
 
 /*
- * Clones share a mapped file, as Firecracker's do. What the host's flags ask for may rule it
- * out.
+ * Clones share a mapped file, as Firecracker's do, unless the host's flags rule that out. Nothing
+ * checks a mapped page as it is used, so all are checked first.
  */
-static bool can_map(const struct vmm_config *config)
+static int load_memory_file(struct vmm *vm, struct vmm_restore restore, struct vmm_error *err)
 {
-    return config->backend == VMM_BACKEND_DEFAULT && !config->aging_period_ms &&
-           !config->reclaim_after_ms;
+    struct vmm_restore mapped = restore;
+
+    mapped.load = VMM_LOAD_MAP;
+    mapped.paused = true;
+    if (vmm_restore(vm, &mapped, err))
+        return vmm_get_state(vm) == VMM_STATE_EMPTY ? vmm_restore(vm, &restore, err) : err->code;
+    if (vmm_verify(restore.path, restore.memory_path, err))
+        return err->code;
+    return restore.paused ? 0 : vmm_resume(vm, err);
 }
 
 int launch_load(struct monitor *monitor, const json_t *body, struct vmm_error *err)
@@ -296,9 +303,9 @@ int launch_load(struct monitor *monitor, const json_t *body, struct vmm_error *e
     begin(&launch, monitor);
     if (check_nothing_to_boot(&launch, err) || apply_overrides(&launch, body, err))
         return finish(&launch, err->code, NULL);
-    if (restore.memory_path && can_map(&launch.config))
-        restore.load = VMM_LOAD_MAP;
-    if (vmm_create(&launch.config, &launch.vm, err) || vmm_restore(launch.vm, &restore, err))
+    if (vmm_create(&launch.config, &launch.vm, err) ||
+        (restore.memory_path ? load_memory_file(launch.vm, restore, err)
+                             : vmm_restore(launch.vm, &restore, err)))
         return finish(&launch, err->code, NULL);
     return finish(&launch, 0, "the snapshot is loaded");
 }

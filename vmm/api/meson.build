@@ -18,4 +18,3 @@ program_sources += files(
   'sockets.c',
   'support.c',
 )
-program_deps += dependency('zlib')

@@ -1,6 +1,7 @@
 #include "vmm/api/settings.h"
 
 #include "vmm/api/support.h"
+#include "vmm/common/gunzip.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -9,7 +10,6 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <zlib.h>
 
 json_t *settings_copy(struct monitor *monitor)
 {
@@ -284,26 +284,41 @@ int settings_load_text(struct monitor *monitor, const char *text, size_t length,
     return result ? fail(err, result, "%s: %s", name, err->message) : 0;
 }
 
+struct config_text {
+    size_t length;
+    char bytes[MAX_CONFIG_BYTES + 1];
+};
+
+static int append_text(void *opaque, const void *piece, size_t length)
+{
+    struct config_text *text = opaque;
+
+    if (length > MAX_CONFIG_BYTES - text->length)
+        return -E2BIG;
+    memcpy(text->bytes + text->length, piece, length);
+    text->length += length;
+    return 0;
+}
+
 int settings_load_file(struct monitor *monitor, const char *path, struct vmm_error *err)
 {
-    gzFile file = gzopen(path, "rbe"); /* reads plain files too */
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
 
-    if (!file)
+    if (fd < 0)
         return fail_errno(err, "cannot open the config file %s", path);
 
-    char *text = malloc(MAX_CONFIG_BYTES + 1);
-    int length = text ? gzread(file, text, MAX_CONFIG_BYTES + 1) : -1, problem, result;
+    struct config_text *text = calloc(1, sizeof(*text));
+    int result = text ? gunzip(fd, append_text, text) : -ENOMEM;
 
-    gzerror(file, &problem);
-    if (!text || problem == Z_ERRNO)
-        result = fail_errno(err, "cannot read the config file %s", path);
-    else if (problem || length < 0)
+    if (result == -ENODATA || result == -EBADMSG)
         result = fail(err, -EINVAL, "the config file %s is a damaged gzip file", path);
-    else if (length > MAX_CONFIG_BYTES)
-        result = fail(err, -E2BIG, "the config file %s is larger than the limit of 1 MiB", path);
+    else if (result == -E2BIG)
+        result = fail(err, result, "the config file %s is larger than the limit of 1 MiB", path);
+    else if (result)
+        result = fail(err, result, "cannot read the config file %s: %s", path, strerror(-result));
     else
-        result = settings_load_text(monitor, text, (size_t)length, path, err);
-    gzclose(file);
+        result = settings_load_text(monitor, text->bytes, text->length, path, err);
+    close(fd);
     free(text);
     return result;
 }

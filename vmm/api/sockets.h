@@ -4,6 +4,8 @@
 #include <libvmm.h>
 #include <limits.h>
 
+#include "vmm/common/unix_socket.h"
+
 #define SOCKET_SUFFIX ".sock"
 
 /* The private folder that holds named VMs' sockets. With `create` it is made if it is missing. */
@@ -16,12 +18,6 @@ int sockets_path_of(const char *name, bool create, char path[PATH_MAX], struct v
 
 /* Returns a non-blocking listener with mode 0600, and owns it. A stale socket is replaced. */
 int sockets_listen(const char *path, struct vmm_error *err);
-
-/* Returns a connected descriptor or a negative errno. */
-int sockets_connect(const char *path);
-
-/* Removes `path` if it is a socket on which no one listens. */
-void sockets_remove_if_stale(const char *path);
 
 /* Adds a socket that this process has just made to those that sockets_remove_owned() removes. */
 void sockets_own(const char *path);

@@ -2,12 +2,12 @@
 
 #include <fcntl.h>
 #include <string.h>
-#include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
+#include "vmm/common/unix_socket.h"
 
 #define AT_FILE_POSITION ((off_t)-1)
 
@@ -59,7 +59,7 @@ int pwrite_all(int fd, const void *buffer, size_t length, uint64_t offset)
 
 int read_text_file(const char *path, char *buffer, size_t capacity)
 {
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    int fd = host_open_path(path, O_RDONLY);
     size_t length = 0;
     ssize_t n = 0;
 
@@ -75,7 +75,7 @@ int read_text_file(const char *path, char *buffer, size_t capacity)
 
 int write_text_file(const char *path, const char *text)
 {
-    int fd = open(path, O_WRONLY | O_CLOEXEC);
+    int fd = host_open_path(path, O_WRONLY);
     int ret;
 
     if (fd < 0)
@@ -85,65 +85,34 @@ int write_text_file(const char *path, const char *text)
     return ret;
 }
 
-static int unix_socket(const char *path, int flags, struct sockaddr_un *address,
-                       struct vmm_error *err)
+static int check_socket_path(const char *path, struct vmm_error *err)
 {
-    size_t length = strlen(path);
-    int fd;
+    size_t most = sizeof((struct sockaddr_un){0}.sun_path) - 1;
 
-    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    if (length == 0 || length >= sizeof(address->sun_path))
-        return error_set(err, ENAMETOOLONG, "a socket path must have 1 to %zu bytes: '%s'",
-                         sizeof(address->sun_path) - 1, path);
-    memcpy(address->sun_path, path, length);
-    fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0);
-    return fd < 0 ? error_errno(err, "cannot make a socket") : fd;
+    if (!*path || strlen(path) > most)
+        return error_set(err, ENAMETOOLONG, "a socket path must have 1 to %zu bytes: '%s'", most,
+                         path);
+    return 0;
 }
 
 int unix_connect(const char *path, int flags, struct vmm_error *err)
 {
-    struct sockaddr_un address;
-    int fd = unix_socket(path, flags, &address, err);
+    int fd = check_socket_path(path, err);
 
-    if (fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof(address)) < 0) {
-        close_fd(&fd);
-        return error_errno(err, "cannot connect to %s", path);
-    }
+    if (!fd && (fd = socket_connect(path, flags)) < 0)
+        return error_code(err, fd, "cannot connect to %s", path);
     return fd;
-}
-
-static int remove_stale_socket(const char *path, struct vmm_error *err)
-{
-    struct stat status;
-    int probe;
-
-    if (lstat(path, &status) < 0)
-        return 0;
-    if (!S_ISSOCK(status.st_mode))
-        return error_set(err, EEXIST, "%s exists and is not a socket; choose another path", path);
-    probe = unix_connect(path, SOCK_NONBLOCK, NULL);
-    if (probe != -ECONNREFUSED) {
-        close_fd(&probe);
-        return error_set(err, EADDRINUSE, "socket %s is in use; choose another path", path);
-    }
-    return unlink(path) < 0 ? error_errno(err, "cannot remove the stale socket %s", path) : 0;
 }
 
 int unix_listen(const char *path, struct vmm_error *err)
 {
-    struct sockaddr_un address;
-    int fd = unix_socket(path, SOCK_NONBLOCK, &address, err);
-    int ret;
+    int fd = check_socket_path(path, err);
 
-    if (fd < 0)
+    if (fd || (fd = socket_listen(path)) >= 0)
         return fd;
-    ret = remove_stale_socket(path, err);
-    /* bind() gives the file the socket's own mode, so it is never open to others. */
-    if (!ret &&
-        (fchmod(fd, 0600) < 0 || bind(fd, (struct sockaddr *)&address, sizeof(address)) < 0 ||
-         listen(fd, SOMAXCONN) < 0))
-        ret = error_errno(err, "cannot listen on %s", path);
-    if (ret)
-        close_fd(&fd);
-    return ret ? ret : fd;
+    if (fd == -EEXIST)
+        return error_set(err, fd, "%s exists and is not a socket; choose another path", path);
+    if (fd == -EADDRINUSE)
+        return error_set(err, fd, "socket %s is in use; choose another path", path);
+    return error_code(err, fd, "cannot listen on %s", path);
 }

@@ -17,11 +17,6 @@ int read_text_file(const char *path, char *buffer, size_t capacity);
 /* Writes to a control file that exists already. */
 int write_text_file(const char *path, const char *text);
 
-/*
- * Listens on a non-blocking Unix stream socket of mode 0600, and returns it or a negative errno. A
- * stale socket is replaced; a live one or another kind of file is not. The caller unlinks it.
- */
+/* socket_listen() and socket_connect(), with a message. The path must fit an address. */
 int unix_listen(const char *path, struct vmm_error *err);
-
-/* Connects a Unix stream socket; `flags` may be SOCK_NONBLOCK. Returns it or a negative errno. */
 int unix_connect(const char *path, int flags, struct vmm_error *err);

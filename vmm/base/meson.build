@@ -5,6 +5,7 @@ lib_sources += files(
   'error.c',
   'file.c',
   'histogram.c',
+  'host.c',
   'log.c',
   'loop.c',
   'ring.c',

@@ -52,6 +52,11 @@ bool is_all_zero(const void *data, size_t length);
 
 size_t host_page_bytes(void);
 
+/*
+ * Zeroed address space, of which only what is written costs memory. NULL on failure; munmap() it.
+ */
+void *reserve_memory(size_t bytes);
+
 uint64_t monotonic_ns(void);
 uint64_t realtime_ns(void);
 

@@ -29,7 +29,7 @@ int client_connect(const char *vm, struct vmm_error *err)
     if (named && sockets_path_of(vm, false, path, err))
         return err->code;
 
-    int fd = sockets_connect(named ? path : vm);
+    int fd = socket_connect(named ? path : vm, 0);
 
     if (fd >= 0)
         return fd;
@@ -199,7 +199,7 @@ static void list_batch(json_t *list, struct dirent **entries, int count)
         name[strlen(name) - strlen(SOCKET_SUFFIX)] = '\0';
         connections[i] = client_send(name, "GET", "/stats", NULL, &err);
         if (connections[i] == -ECONNREFUSED && !sockets_path_of(name, false, path, &err))
-            sockets_remove_if_stale(path);
+            socket_remove_if_stale(path);
     }
 
     uint64_t deadline = now_ms() + LIST_PATIENCE_MS;

@@ -233,7 +233,7 @@ static const struct flag restore_flags[] = {
     {"faults", FAULT_MODES, flag_choice, RESTORE(host.config.faults),
      "who serves the guest's page faults", 0},
     {"no-prefetch", NULL, flag_set, RESTORE(restore.no_prefetch),
-     "neither use nor write the working-set record", 0},
+     "load only what the guest touches, and keep no record", 0},
     {"memory-file", "FILE", flag_text, RESTORE(restore.memory_path),
      "the memory of a snapshot that keeps it apart", 0},
     {"uffd-socket", "PATH", flag_text, RESTORE(restore.uffd_socket),

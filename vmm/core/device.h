@@ -41,6 +41,7 @@ struct device_env {
     struct loop *loop;
     const struct log *log;
     const struct spawner *spawner;
+    bool paged; /* parts of memory may be slow to come */
     /* Gives out the next slot of a kind, which the machine owns. `handler` may be NULL. */
     int (*attach)(struct device_env *env, enum slot_kind kind, const struct bus_handler *handler,
                   const struct device_slot **slot, struct vmm_error *err);

@@ -2,12 +2,30 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "vmm/base/util.h"
 
 struct page_range {
     uint64_t first, count;
 };
+
+static size_t heat_bytes(const struct guest_memory *memory)
+{
+    return 3 * bitmap_words(memory->layout.pages) * sizeof(uint64_t);
+}
+
+static int create_heat(struct guest_memory *memory, struct vmm_error *err)
+{
+    uint64_t words = bitmap_words(memory->layout.pages), *all = reserve_memory(heat_bytes(memory));
+
+    if (!all)
+        return error_no_memory(err);
+    memory->heat.hot = all;
+    memory->heat.arrived = all + words;
+    memory->heat.used_ms = (_Atomic int64_t *)(all + 2 * words);
+    return 0;
+}
 
 int memory_create(const struct pager_config *config, const struct memory_region *regions,
                   unsigned region_count, struct guest_memory **out, struct vmm_error *err)
@@ -25,6 +43,8 @@ int memory_create(const struct pager_config *config, const struct memory_region 
         memory->layout = *pager_layout(memory->pager);
         ret = dirty_init(&memory->dirty, memory->layout.pages, err);
     }
+    if (!ret)
+        ret = create_heat(memory, err);
     if (ret)
         memory_destroy(memory);
     else
@@ -39,7 +59,8 @@ void memory_destroy(struct guest_memory *memory)
     if (memory->pager)
         pager_destroy(memory->pager);
     dirty_destroy(&memory->dirty);
-    free(memory->hot);
+    if (memory->heat.hot)
+        munmap(memory->heat.hot, heat_bytes(memory));
     free(memory);
 }
 
@@ -67,8 +88,8 @@ static struct page_range pages_under(const struct guest_memory *memory, const vo
     return (struct page_range){first, length ? ((offset + length - 1) >> shift) - first + 1 : 0};
 }
 
-int memory_acquire(struct guest_memory *memory, uint64_t gpa, uint64_t length,
-                   enum memory_access access, struct memory_span *span)
+static int acquire(struct guest_memory *memory, uint64_t gpa, uint64_t length,
+                   enum memory_access access, bool wait, struct memory_span *span)
 {
     struct page_range pages;
     uint64_t offset;
@@ -78,10 +99,24 @@ int memory_acquire(struct guest_memory *memory, uint64_t gpa, uint64_t length,
     if (!memory_offset(memory, gpa, length, &offset))
         return -EFAULT;
     pages = pages_under(memory, memory->layout.base + offset, length);
-    ret = pages.count ? pager_hold(memory->pager, pages.first, pages.count) : 0;
+    ret = pages.count
+              ? (wait ? pager_hold : pager_try_hold)(memory->pager, pages.first, pages.count)
+              : 0;
     if (!ret)
         *span = (struct memory_span){memory->layout.base + offset, length, access};
     return ret;
+}
+
+int memory_acquire(struct guest_memory *memory, uint64_t gpa, uint64_t length,
+                   enum memory_access access, struct memory_span *span)
+{
+    return acquire(memory, gpa, length, access, true, span);
+}
+
+int memory_try_acquire(struct guest_memory *memory, uint64_t gpa, uint64_t length,
+                       enum memory_access access, struct memory_span *span)
+{
+    return acquire(memory, gpa, length, access, false, span);
 }
 
 void memory_mark_dirty(struct guest_memory *memory, const void *host, size_t length)

@@ -6,6 +6,7 @@
 
 #include "uffd/pager.h"
 #include "vmm/core/dirty.h"
+#include "vmm/core/heat.h"
 
 #define MEMORY_MAX_REGIONS 2
 
@@ -21,11 +22,7 @@ struct guest_memory {
     struct memory_region regions[MEMORY_MAX_REGIONS];
     unsigned region_count;
     struct dirty_log dirty;
-    /*
-     * The heat map: a bit for each page in the working set, or NULL while that is unknown. Aging
-     * sets the pointer once and keeps the bits current; memory_destroy() frees it.
-     */
-    uint64_t *_Atomic hot;
+    struct heat heat;
 };
 
 enum memory_access {
@@ -55,6 +52,10 @@ bool memory_offset(const struct guest_memory *memory, uint64_t gpa, uint64_t len
  */
 int memory_acquire(struct guest_memory *memory, uint64_t gpa, uint64_t length,
                    enum memory_access access, struct memory_span *span);
+
+/* The same, but -EAGAIN in place of waiting. */
+int memory_try_acquire(struct guest_memory *memory, uint64_t gpa, uint64_t length,
+                       enum memory_access access, struct memory_span *span);
 
 /* Marks a MEMORY_WRITE span dirty, drops the hold and zeroes `span`. */
 void memory_release(struct guest_memory *memory, struct memory_span *span);

@@ -78,7 +78,7 @@ static bool park(struct vcpu *vcpu)
     return run;
 }
 
-static int run_until_ordered(struct vcpu *vcpu, struct vmm_error *err)
+int vcpu_run(struct vcpu *vcpu, struct vmm_error *err)
 {
     int ret = 0;
 
@@ -100,7 +100,7 @@ static void vcpu_main(void *opaque)
     struct vmm_error error;
 
     while (park(vcpu))
-        if (run_until_ordered(vcpu, &error))
+        if (vcpu->vm->run(vcpu, &error))
             vm_exit(vcpu->vm, VMM_EXIT_FAILED, &error);
 }
 

@@ -54,6 +54,9 @@ bool vcpus_wait_parked(struct vm *vm, uint64_t deadline_ns);
 
 void vcpus_join(struct vm *vm);
 
+/* KVM's vm->run. */
+int vcpu_run(struct vcpu *vcpu, struct vmm_error *err);
+
 /* On the vCPU's thread: KVM_RUN once, and whatever its exit needs. */
 int vcpu_step(struct vcpu *vcpu, struct vmm_error *err);
 

@@ -1,10 +1,10 @@
 #include "vmm/core/vm.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "vmm/base/bitmap.h"
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
 #include "vmm/core/arch.h"
 
@@ -21,7 +21,7 @@ int kvm_ioctl_named(int fd, unsigned long request, unsigned long argument, const
 
 int kvm_open(struct vmm_error *err)
 {
-    int fd = open("/dev/kvm", O_RDWR | O_CLOEXEC);
+    int fd = host_open(HOST_KVM);
 
     if (fd < 0 && (errno == EACCES || errno == EPERM))
         return error_set(err, errno,
@@ -144,6 +144,7 @@ int vm_create(const struct vm_config *config, struct state *model, struct vm **o
     vm->config = *config;
     vm->memory = config->memory;
     vm->fd = -1;
+    vm->run = vcpu_run;
     pthread_mutex_init(&vm->lock, NULL);
     pthread_cond_init(&vm->changed, NULL);
     ret = build(vm, model, err);

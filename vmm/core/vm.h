@@ -41,6 +41,8 @@ struct vm {
     struct vcpu *vcpus;
     unsigned vcpu_count; /* created so far; config.cpus in the end */
     struct arch_vm *arch;
+    /* On a vCPU's thread: runs the guest for as long as that is the order. */
+    int (*run)(struct vcpu *vcpu, struct vmm_error *err);
 
     pthread_mutex_t lock;
     pthread_cond_t changed;

@@ -516,7 +516,7 @@ struct vmm_restore {
     const char *path;
     enum vmm_load load;
     bool paused;      /* wait for vmm_resume() */
-    bool no_prefetch; /* neither use nor write the working-set record */
+    bool no_prefetch; /* load only what the guest touches, and keep no working-set record */
     /* At most one of these three says where memory comes from instead. */
     const char *memory_path;
     const char *uffd_socket; /* an outside handler that expects Firecracker's handshake */

@@ -1,30 +1,9 @@
 /* The public calls for devices. */
 #include "vmm/lib/handle.h"
-#include "vmm/machine/job.h"
-
-/* Takes `transition`, which the caller gives back with end_change() whatever the result. */
-static int begin_change(struct machine *machine, struct vmm_error *err)
-{
-    int ret;
-
-    pthread_mutex_lock(&machine->transition);
-    ret = machine_require_live(machine, err);
-    if (!ret && machine->frozen)
-        return error_set(err, EBUSY, "the VM's state is being saved; try again");
-    return ret;
-}
-
-static int end_change(struct machine *machine, int result)
-{
-    pthread_mutex_unlock(&machine->transition);
-    return result;
-}
 
 int vmm_list_devices(struct vmm *vm, vmm_device_fn report, void *opaque, struct vmm_error *err)
 {
-    if (!report || !machine_assembled(vm->machine))
-        return 0;
-    return devices_list(vm->machine->devices, report, opaque, err);
+    return machine_list_devices(vm->machine, report, opaque, err);
 }
 
 int vmm_set_disk_path(struct vmm *vm, const char *id, const char *path, struct vmm_error *err)
@@ -34,11 +13,10 @@ int vmm_set_disk_path(struct vmm *vm, const char *id, const char *path, struct v
 
     if (!id || !path)
         return error_set(err, EINVAL, "give a disk's id and a path");
-    ret = begin_change(machine, err);
-    /* A job has recorded the disks already. None can start while `transition` is held. */
-    if (!ret && machine->job && job_wait(machine->job, 0, NULL) == -EINPROGRESS)
-        ret = error_set(err, EBUSY, "a disk cannot change during a migration or a snapshot");
-    return end_change(machine, ret ? ret : devices_set_disk_path(machine->devices, id, path, err));
+    /* A job has recorded the disks already. */
+    ret = machine_begin_change(machine, true, err);
+    return machine_end_change(
+        machine, ret ? ret : devices_set_disk_path(machine_devices(machine), id, path, err));
 }
 
 static int set_limits(struct machine *machine, enum vmm_device_kind kind, const char *id,
@@ -49,9 +27,9 @@ static int set_limits(struct machine *machine, enum vmm_device_kind kind, const 
 
     if (!id)
         return error_set(err, EINVAL, "give the device's id");
-    ret = begin_change(machine, err);
-    return end_change(machine,
-                      ret ? ret : devices_set_limits(machine->devices, kind, id, in, out, err));
+    ret = machine_begin_change(machine, false, err);
+    return machine_end_change(
+        machine, ret ? ret : devices_set_limits(machine_devices(machine), kind, id, in, out, err));
 }
 
 int vmm_set_disk_limit(struct vmm *vm, const char *id, const struct vmm_rate_limit *limit,
@@ -69,11 +47,11 @@ int vmm_set_net_limits(struct vmm *vm, const char *id, const struct vmm_rate_lim
 static int set_balloon(struct machine *machine, const uint64_t *target_bytes,
                        const uint64_t *interval_ms, struct vmm_error *err)
 {
-    int ret = begin_change(machine, err);
+    int ret = machine_begin_change(machine, false, err);
 
     if (!ret)
-        ret = devices_set_balloon(machine->devices, target_bytes, interval_ms, err);
-    return end_change(machine, ret);
+        ret = devices_set_balloon(machine_devices(machine), target_bytes, interval_ms, err);
+    return machine_end_change(machine, ret);
 }
 
 int vmm_set_balloon(struct vmm *vm, uint64_t target_bytes, struct vmm_error *err)
@@ -92,7 +70,7 @@ int vmm_get_balloon(struct vmm *vm, struct vmm_balloon_stats *theirs, struct vmm
     int ret = machine_require_live(vm->machine, err);
 
     if (!ret)
-        ret = devices_get_balloon(vm->machine->devices, &stats, err);
+        ret = devices_get_balloon(machine_devices(vm->machine), &stats, err);
     return ret ? ret : abi_export(theirs, &stats, err);
 }
 
@@ -100,5 +78,5 @@ int vmm_vsock_connect(struct vmm *vm, uint32_t port, int timeout_ms, int *fd, st
 {
     int ret = machine_require_live(vm->machine, err);
 
-    return ret ? ret : vsock_connect(vm->machine->devices, port, timeout_ms, fd, err);
+    return ret ? ret : vsock_connect(machine_devices(vm->machine), port, timeout_ms, fd, err);
 }

@@ -10,6 +10,7 @@
 
 #include "vmm/aging/aging.h"
 #include "vmm/base/file.h"
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
 #include "vmm/core/arch.h"
 
@@ -74,9 +75,20 @@ static void check_kvm(struct doctor *doctor)
     close_fd(&fd);
 }
 
+static void tell_ability(struct doctor *doctor, const char *name, enum pager_backing backing,
+                         enum ability ability, const struct pager_features *has, const char *with)
+{
+    struct vmm_error error;
+
+    if (backing_check(backing, ability, has, &error))
+        tell_error(doctor, name, VMM_CHECK_LIMITED, &error, NULL);
+    else
+        tell(doctor, name, VMM_CHECK_OK, with, NULL);
+}
+
 static void check_userfaultfd(struct doctor *doctor)
 {
-    int fd = open("/dev/userfaultfd", O_RDWR | O_CLOEXEC);
+    int fd = host_open(HOST_USERFAULTFD);
     struct pager_features has;
     struct vmm_error error;
     int ret = pager_probe(fd, &has, &error);
@@ -87,21 +99,18 @@ static void check_userfaultfd(struct doctor *doctor)
         return;
     }
     tell(doctor, "userfaultfd", VMM_CHECK_OK, "postcopy and lazy restore work", NULL);
-    tell_optional(doctor, "uffd_minor", has.minor, "shared memory is filled in place",
-                  "no minor faults", "use Linux 5.14 or later");
-    tell_optional(doctor, "uffd_write_protect", has.write_protect, "snapshots are live",
-                  "snapshots pause the guest, and pages cannot be evicted",
-                  "use " PAGER_WRITE_PROTECT_KERNEL);
-    tell_optional(doctor, "uffd_poison", has.poison, "memory-fault exits work",
-                  "no memory-fault exits", "use Linux 6.6 or later");
+    tell_ability(doctor, "uffd_minor", PAGER_MEMFD, CAN_PREFILL, &has,
+                 "shared memory is filled in place");
+    tell_ability(doctor, "uffd_write_protect", PAGER_ANON_THP, CAN_CAPTURE, &has,
+                 "snapshots are live");
+    tell_ability(doctor, "uffd_poison", PAGER_ANON_THP, CAN_EXIT, &has, "memory-fault exits work");
     tell_optional(doctor, "uffd_move", has.move, "huge pages are installed without a copy",
                   "arriving pages are copied, which is slower", "use Linux 6.8 or later");
     tell_optional(doctor, "collapse", has.collapse, "split huge pages are mended after a postcopy",
                   "huge pages that a postcopy splits wait for khugepaged",
                   "use Linux 6.1 or later, with transparent huge pages");
-    tell_optional(doctor, "uffd_rwp", has.rwp, "anonymous memory can be aged page by page",
-                  "aging page by page needs the memfd backend, which it then chooses",
-                  "use a kernel with userfaultfd read-write protection");
+    tell_ability(doctor, "uffd_rwp", PAGER_ANON_WATCHED, CAN_WATCH, &has,
+                 "anonymous memory can be aged page by page");
 }
 
 static void check_huge_pages(struct doctor *doctor)
@@ -125,7 +134,7 @@ static void check_devices(struct doctor *doctor)
 {
     struct io_uring_params parameters = {.flags = IORING_SETUP_R_DISABLED};
     int ring_fd = (int)syscall(SYS_io_uring_setup, 1, &parameters);
-    int tun_fd = open("/dev/net/tun", O_RDWR | O_CLOEXEC);
+    int tun_fd = host_open(HOST_TUN);
     uint32_t action = SECCOMP_RET_TRAP;
 
     tell_optional(doctor, "io_uring", ring_fd >= 0, "disks and snapshots use io_uring",

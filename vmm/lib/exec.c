@@ -8,7 +8,6 @@
 
 #include "guest/linux/protocol.h"
 #include "vmm/base/util.h"
-#include "vmm/core/arch.h"
 #include "vmm/lib/handle.h"
 
 _Static_assert(VMM_AGENT_PORT == AGENT_PORT, "the agent listens where the header says");
@@ -256,19 +255,6 @@ int vmm_exec_stream(int fd, const struct vmm_command *command, int *status, stru
     return result;
 }
 
-static int check_host(struct machine *machine, struct vmm_error *err)
-{
-    struct vmm_error why;
-
-    /* Any other failure is the probe's own, and says nothing about the guest. */
-    if (arch_probe_linux(machine->kvm_fd, &why) != -ENOTSUP)
-        return 0;
-    return error_set(err, ENOTSUP,
-                     "this host cannot run Linux guests: %s; use a host with hardware "
-                     "virtualization (see `vmm doctor`)",
-                     why.message);
-}
-
 /*
  * A guest that is still booting refuses the connection, or has no driver to answer it yet. On some
  * hosts it never will. Finding that out takes a VM of its own, so it takes the place of one pause.
@@ -282,7 +268,7 @@ static int connect_agent(struct machine *machine, int timeout_ms, int *fd, struc
         int result = machine_require_live(machine, err);
 
         if (!result)
-            result = vsock_connect(machine->devices, VMM_AGENT_PORT,
+            result = vsock_connect(machine_devices(machine), VMM_AGENT_PORT,
                                    deadline_poll_ms(min_u64(deadline_ns, check_ns)), fd, err);
         if (result != -ECONNREFUSED && result != -ECONNRESET && result != -ETIMEDOUT)
             return result;
@@ -296,7 +282,7 @@ static int connect_agent(struct machine *machine, int timeout_ms, int *fd, struc
             continue;
         }
         check_ns = DEADLINE_NEVER;
-        if (!machine->shape.builtin && check_host(machine, err))
+        if (machine_check_linux(machine, err))
             return -ENOTSUP;
     }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "vmm/base/abi.h"
-#include "vmm/machine/machine.h"
+#include "vmm/machine/control.h"
 
 struct ager;
 struct incoming;
@@ -10,7 +10,7 @@ struct snapshot_history;
 
 struct vmm {
     struct machine *machine;
-    struct ager *ager;                /* NULL unless the configuration asks for it */
-    struct incoming *incoming;        /* NULL unless the VM came, or is to come, by migration */
-    struct snapshot_history *history; /* NULL until the first snapshot or restore */
+    struct ager *ager;         /* NULL unless the configuration asks for it */
+    struct incoming *incoming; /* NULL unless the VM came, or is to come, by migration */
+    struct snapshot_history *_Atomic history; /* NULL until the first snapshot or restore */
 };

@@ -26,7 +26,7 @@ int vmm_migrate(struct vmm *vm, const struct vmm_migrate *theirs, struct vmm_job
     if (job)
         *job = NULL;
     if (!ret)
-        ret = prepare_for_name(options.address, vm->machine->config.sandbox, err);
+        ret = prepare_for_name(options.address, machine_config(vm->machine)->sandbox, err);
     return ret ? ret : migrate_send(vm->machine, &options, job, err);
 }
 

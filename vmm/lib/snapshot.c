@@ -5,14 +5,12 @@
 
 static int make_history(struct vmm *vm, struct vmm_error *err)
 {
-    int ret;
+    struct snapshot_history *none = NULL,
+                            *made = vm->history ? NULL : snapshot_history_new(vm->machine);
 
-    pthread_mutex_lock(&vm->machine->lock);
-    if (!vm->history)
-        vm->history = snapshot_history_new(vm->machine);
-    ret = vm->history ? 0 : error_no_memory(err);
-    pthread_mutex_unlock(&vm->machine->lock);
-    return ret;
+    if (made && !atomic_compare_exchange_strong(&vm->history, &none, made))
+        snapshot_history_free(made);
+    return vm->history ? 0 : error_no_memory(err);
 }
 
 int vmm_snapshot(struct vmm *vm, const struct vmm_snapshot *theirs, struct vmm_job **job,

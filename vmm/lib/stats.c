@@ -3,18 +3,10 @@
 #include "vmm/core/vcpu.h"
 #include "vmm/lib/handle.h"
 
-static enum vmm_backend backend_of(enum pager_backing backing)
-{
-    if (backing == PAGER_MEMFD)
-        return VMM_BACKEND_MEMFD;
-    return backing == PAGER_HUGETLB ? VMM_BACKEND_HUGETLB : VMM_BACKEND_ANON;
-}
-
 int vmm_get_stats(struct vmm *vm, struct vmm_stats *theirs, struct vmm_error *err)
 {
     struct machine *machine = vm->machine;
-    struct vmm_stats stats = {.state = machine_state(machine),
-                              .backend = backend_of(machine->paging.backing)};
+    struct vmm_stats stats = {.state = machine_state(machine), .backend = machine_backend(machine)};
     struct ager_stats aging;
 
     ager_get_stats(vm->ager, &aging);
@@ -22,13 +14,13 @@ int vmm_get_stats(struct vmm *vm, struct vmm_stats *theirs, struct vmm_error *er
     stats.working_set_bytes = aging.working_set_bytes;
     stats.cold_store_bytes = aging.cold_store_bytes;
     stats.aging_passes = aging.passes;
-    if (machine_assembled(machine)) {
-        struct guest_memory *memory = machine->memory;
+    if (machine_memory(machine)) {
+        struct guest_memory *memory = machine_memory(machine);
         struct pager_stats paging;
 
         pager_get_stats(memory->pager, &paging, NULL);
-        stats.cpus = machine->shape.cpus;
-        stats.smt = machine->shape.smt;
+        stats.cpus = machine_shape(machine)->cpus;
+        stats.smt = machine_shape(machine)->smt;
         stats.memory_bytes = memory->size_bytes;
         stats.resident_bytes = pager_resident_bytes(memory->pager);
         stats.absent_bytes = paging.absent_pages * memory->layout.page_bytes;
@@ -41,7 +33,7 @@ int vmm_get_stats(struct vmm *vm, struct vmm_stats *theirs, struct vmm_error *er
 
 static int check_vcpu(struct machine *machine, unsigned vcpu, struct vmm_error *err)
 {
-    if (!machine_assembled(machine) || vcpu >= machine->shape.cpus)
+    if (!machine_vcpu(machine, vcpu))
         return error_set(err, ENOENT, "the VM has no vCPU %u", vcpu);
     return 0;
 }
@@ -54,7 +46,7 @@ int vmm_get_vcpu_stats(struct vmm *vm, unsigned vcpu, struct vmm_vcpu_stats *the
 
     if (ret)
         return ret;
-    vcpu_get_stats(&vm->machine->vm->vcpus[vcpu], &stats);
+    vcpu_get_stats(machine_vcpu(vm->machine, vcpu), &stats);
     return abi_export(theirs, &stats, err);
 }
 
@@ -63,5 +55,5 @@ int vmm_get_kvm_stats(struct vmm *vm, unsigned vcpu, vmm_counter_fn report, void
 {
     int ret = check_vcpu(vm->machine, vcpu, err);
 
-    return ret ? ret : vcpu_get_kvm_stats(&vm->machine->vm->vcpus[vcpu], report, opaque, err);
+    return ret ? ret : vcpu_get_kvm_stats(machine_vcpu(vm->machine, vcpu), report, opaque, err);
 }

@@ -108,9 +108,7 @@ void vmm_stop(struct vmm *vm)
 
 int vmm_ctrl_alt_del(struct vmm *vm, struct vmm_error *err)
 {
-    int ret = machine_require_live(vm->machine, err);
-
-    return ret ? ret : arch_ctrl_alt_del(vm->machine->vm, err);
+    return machine_ctrl_alt_del(vm->machine, err);
 }
 
 int vmm_wait(struct vmm *vm, int timeout_ms, enum vmm_exit *reason, struct vmm_error *err)
@@ -120,18 +118,10 @@ int vmm_wait(struct vmm *vm, int timeout_ms, enum vmm_exit *reason, struct vmm_e
 
 int vmm_event_fd(struct vmm *vm)
 {
-    return vm->machine->event_fd;
+    return machine_event_fd(vm->machine);
 }
 
 unsigned vmm_take_events(struct vmm *vm)
 {
-    struct machine *machine = vm->machine;
-    unsigned events;
-
-    pthread_mutex_lock(&machine->lock);
-    events = machine->events;
-    machine->events = 0;
-    event_drain(machine->event_fd);
-    pthread_mutex_unlock(&machine->lock);
-    return events;
+    return machine_take_events(vm->machine);
 }

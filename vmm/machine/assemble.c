@@ -9,7 +9,7 @@
 #include "vmm/machine/baseline.h"
 #include "vmm/machine/boot_file.h"
 #include "vmm/machine/config.h"
-#include "vmm/machine/job.h"
+#include "vmm/machine/internal.h"
 
 #define DEFAULT_MEMORY_BYTES (256 * MIB)
 #define SHAPE_VERSION        1
@@ -26,35 +26,30 @@ static int attach_device(struct device_env *env, enum slot_kind kind,
                          const struct bus_handler *handler, const struct device_slot **slot,
                          struct vmm_error *err)
 {
-    return vm_attach_device(CONTAINER_OF(env, struct machine, device_env)->vm, kind, handler, slot,
-                            err);
+    return guest_ops.attach_device(CONTAINER_OF(env, struct machine, device_env)->vm, kind, handler,
+                                   slot, err);
 }
 
 static int add_doorbell(struct device_env *env, uint64_t address, uint32_t value, int event_fd,
                         struct vmm_error *err)
 {
-    return vm_add_doorbell(CONTAINER_OF(env, struct machine, device_env)->vm, address, value,
-                           event_fd, err);
+    return guest_ops.add_doorbell(CONTAINER_OF(env, struct machine, device_env)->vm, address, value,
+                                  event_fd, err);
 }
 
 static int check_host(struct machine *machine, struct vmm_error *err)
 {
     const struct machine_shape *shape = &machine->shape;
-    uint64_t limit_bytes = machine->config.memory_limit_bytes;
 
-    if (strcmp(shape->arch, arch_name) != 0)
+    if (strcmp(shape->arch, guest_ops.arch) != 0)
         return error_set(err, ENOTSUP, "the VM's architecture is %s, and this host's is %s",
-                         shape->arch, arch_name);
+                         shape->arch, guest_ops.arch);
     if (shape->page_bytes != host_page_bytes())
         return error_set(err, ENOTSUP,
                          "the VM comes from a host with a page size of %u KiB, and "
                          "this host's is %zu KiB",
                          shape->page_bytes >> 10, host_page_bytes() >> 10);
-    if (limit_bytes && machine->paging.backing == PAGER_HUGETLB)
-        return error_set(err, EINVAL,
-                         "a memory limit does not cover hugetlb pages; choose another "
-                         "memory backend");
-    if (machine->paging.exits && !shape->builtin && !arch_has_nested_paging(machine->kvm_fd))
+    if (machine->paging.exits && !shape->builtin && !guest_ops.has_nested_paging(machine->kvm_fd))
         return error_set(err, ENOTSUP,
                          "exit mode is unsafe with this host's shadow paging, where "
                          "an absent page table would give the guest a false page fault; use "
@@ -66,7 +61,7 @@ static int build_vm(struct machine *machine, const struct cpu_baseline *baseline
                     struct state *saved, struct vmm_error *err)
 {
     struct memory_region regions[MEMORY_MAX_REGIONS];
-    unsigned region_count = arch_memory_layout(machine->shape.memory_bytes, regions);
+    unsigned region_count = guest_ops.memory_layout(machine->shape.memory_bytes, regions);
     struct vm_config config = {
         .kvm_fd = machine->kvm_fd,
         .cpus = machine->shape.cpus,
@@ -85,7 +80,7 @@ static int build_vm(struct machine *machine, const struct cpu_baseline *baseline
     machine->paging.vcpus = machine->shape.cpus;
     ret = memory_create(&machine->paging, regions, region_count, &machine->memory, err);
     config.memory = machine->memory;
-    return ret ? ret : vm_create(&config, saved, &machine->vm, err);
+    return ret ? ret : guest_ops.create(&config, saved, &machine->vm, err);
 }
 
 /* Exactly one of `boot` and `saved` is given. machine_destroy() undoes any part of it. */
@@ -106,6 +101,7 @@ static int build(struct machine *machine, const struct vmm_boot *boot, struct st
                                               .loop = machine->loop,
                                               .log = &machine->log,
                                               .spawner = &machine->spawner,
+                                              .paged = machine->needs & (CAN_FETCH | CAN_EVICT),
                                               .attach = attach_device,
                                               .doorbell = add_doorbell};
     if (!ret)
@@ -148,11 +144,9 @@ static int open_kernel(const struct vmm_boot *boot, uint64_t memory_bytes, struc
     if (!boot->kernel)
         return error_set(err, EINVAL, "give a kernel or a built-in guest to boot");
     image->cmdline = boot->cmdline ? boot->cmdline : arch_default_cmdline;
-    ret = boot_file_open(&image->kernel, "kernel", boot->kernel, limit_bytes, err);
-    if (!ret)
-        ret = boot_file_gunzip(&image->kernel, limit_bytes, err);
+    ret = boot_file_open(&image->kernel, "kernel", boot->kernel, true, limit_bytes, err);
     if (!ret && boot->initrd)
-        ret = boot_file_open(&image->initrd, "initrd", boot->initrd, limit_bytes, err);
+        ret = boot_file_open(&image->initrd, "initrd", boot->initrd, false, limit_bytes, err);
     return ret;
 }
 
@@ -170,7 +164,7 @@ int machine_boot(struct machine *machine, const struct vmm_boot *boot, struct vm
         .smt = boot->smt,
         .builtin = boot->builtin != NULL,
     };
-    snprintf(shape->arch, sizeof(shape->arch), "%s", arch_name);
+    snprintf(shape->arch, sizeof(shape->arch), "%s", guest_ops.arch);
     ret = config_check_shape(shape, err);
     if (ret)
         return ret;
@@ -183,7 +177,7 @@ int machine_boot(struct machine *machine, const struct vmm_boot *boot, struct vm
     if (!ret)
         ret = devices_claim(machine->devices, err);
     if (!ret)
-        ret = arch_boot(machine->vm, &image, err);
+        ret = guest_ops.boot(machine->vm, &image, err);
     if (!shape->builtin) {
         boot_file_close(&image.kernel);
         boot_file_close(&image.initrd);
@@ -223,7 +217,7 @@ int machine_save_shape(struct machine *machine, struct state *shape, struct vmm_
     int ret = code_shape(shape, &machine->shape, err);
 
     if (!ret)
-        ret = arch_save_model(machine->vm, shape, err);
+        ret = guest_ops.save_model(machine->vm, shape, err);
     return ret ? ret : devices_save_shape(machine->devices, shape, err);
 }
 
@@ -231,11 +225,7 @@ int machine_assemble(struct machine *machine, struct state *shape, struct vmm_er
 {
     int ret = machine_read_shape(shape, &machine->shape, err);
 
-    if (!ret)
-        ret = build(machine, NULL, shape, err);
-    if (!ret && machine_state(machine) == VMM_STATE_INCOMING)
-        job_suspend_aging(machine);
-    return ret;
+    return ret ? ret : build(machine, NULL, shape, err);
 }
 
 /* Devices come first, so that the interrupt controllers are saved with all that they raised. */
@@ -243,11 +233,7 @@ int machine_save(struct machine *machine, struct state *state, struct vmm_error 
 {
     int ret = devices_save(machine->devices, state, err);
 
-    if (!ret)
-        ret = arch_save(machine->vm, state, err);
-    if (!ret)
-        arch_mark_dirty(machine->vm);
-    return ret;
+    return ret ? ret : guest_ops.save(machine->vm, state, err);
 }
 
 /* Under shadow paging KVM reads these itself, and cannot wait for them. They stay held. */
@@ -267,7 +253,7 @@ int machine_load(struct machine *machine, struct state *state, enum wake_reason 
     if (machine->paging.exits && machine->shape.builtin)
         ret = hold_builtin_guest(machine, err);
     if (!ret)
-        ret = arch_load(machine->vm, state, wake, err);
+        ret = guest_ops.load(machine->vm, state, wake, err);
     if (!ret)
         ret = devices_load(machine->devices, state, wake, err);
     if (!ret)

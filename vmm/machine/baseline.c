@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
 #define FORMAT_KEY     "vmm_cpu_baseline"
@@ -74,7 +75,7 @@ int baseline_parse(const char *text, size_t length, struct cpu_baseline **baseli
 /* It may be a pipe, as in <(ssh HOST vmm doctor --cpu). */
 static int read_file(const char *path, struct cpu_baseline **baseline, struct vmm_error *err)
 {
-    int fd = open(path, O_RDONLY | O_NOCTTY | O_CLOEXEC);
+    int fd = host_open_path(path, O_RDONLY);
     size_t length = 0;
     ssize_t n = 0;
     char *text;

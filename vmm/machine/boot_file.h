@@ -1,16 +1,13 @@
-/*
- * Brings a kernel or an initrd into view. A regular file is mapped, so that debug information costs
- * nothing, and must not be truncated until the boot call returns. Anything else is read.
- */
+/* A kernel or an initrd, in memory. Control threads only. */
 #pragma once
 
 #include "vmm/core/arch.h"
 
-/* `limit_bytes` bounds what is read or unpacked. `what` is "kernel" or "initrd". */
-int boot_file_open(struct boot_file *file, const char *what, const char *path, uint64_t limit_bytes,
-                   struct vmm_error *err);
-
-/* Replaces gzipped contents with what they unpack to. */
-int boot_file_gunzip(struct boot_file *file, uint64_t limit_bytes, struct vmm_error *err);
+/*
+ * Maps the file, or reads one such as a pipe up to the limit. With `unpack` it may be gzipped.
+ * `what` names it in errors. Call boot_file_close() even if this fails.
+ */
+int boot_file_open(struct boot_file *file, const char *what, const char *path, bool unpack,
+                   uint64_t limit_bytes, struct vmm_error *err);
 
 void boot_file_close(struct boot_file *file);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "vmm/base/util.h"
+#include "vmm/machine/internal.h"
 
 struct vmm_job {
     const struct job_ops *ops;
@@ -41,14 +42,6 @@ static void refresh_status(struct vmm_job *job)
         job->ops->status(job->context, &job->status);
 }
 
-void job_suspend_aging(struct machine *machine)
-{
-    if (!machine->aging_suspended && machine_assembled(machine)) {
-        pager_suspend_aging(machine->memory->pager, true);
-        machine->aging_suspended = true;
-    }
-}
-
 static void stop_working(struct vmm_job *job)
 {
     pthread_mutex_lock(&job->lock);
@@ -77,14 +70,10 @@ static void job_main(void *opaque)
     struct vmm_error error = {0};
     int ret;
 
-    job_suspend_aging(machine);
     ret = job->ops->run(job, job->context, &error);
     stop_working(job);
     if (job->ops->destroy)
         job->ops->destroy(job->context);
-    if (machine->aging_suspended)
-        pager_suspend_aging(machine->memory->pager, false);
-    machine->aging_suspended = false;
     finish(job, ret, &error);
 
     pthread_mutex_lock(&machine->lock);

@@ -1,6 +1,6 @@
 /*
- * Long work on a machine, one job at a time, on a THREAD_CONTROL thread of its own. Aging is
- * suspended while a job runs on a live machine. Any thread may make these calls.
+ * Long work on a machine, one job at a time, on a THREAD_CONTROL thread of its own. Any thread
+ * may make these calls.
  */
 #pragma once
 
@@ -44,7 +44,5 @@ int job_visit(struct vmm_job *job, const struct job_ops *ops,
               int (*visit)(void *context, void *argument, struct vmm_error *err), void *argument,
               struct vmm_error *err);
 
-/* For the machine. The first is called on the job's thread, and lasts until the job ends. */
-void job_suspend_aging(struct machine *machine);
-void job_abort(struct machine *machine);
+/* Waits for the latest job, once the machine has exited. */
 void job_join(struct machine *machine);

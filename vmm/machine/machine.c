@@ -1,47 +1,98 @@
 /* A machine's life: from empty, through running and paused, to exited. */
-#include "vmm/machine/machine.h"
-
-#include <fcntl.h>
 #include <stdlib.h>
 
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
-#include "vmm/core/vcpu.h"
 #include "vmm/machine/config.h"
-#include "vmm/machine/job.h"
+#include "vmm/machine/internal.h"
 #include "vmm/machine/sandbox/sandbox.h"
 
 #define PAUSE_TIMEOUT_MS 10000
-#define STUCK_MS         100
+#define HOLD_TIMEOUT_MS  100
+
+/* A flush is repeated while it takes this long, since the guest writes on meanwhile. */
+#define SLOW_FLUSH_NS (5 * NS_PER_MS)
+#define MAX_FLUSHES   4
 
 static void pager_failed(void *opaque, const struct vmm_error *error)
 {
     machine_fail(opaque, error);
 }
 
-static void plan_paging(struct machine *machine)
+static int hold_vcpus(void *opaque, bool hold, struct vmm_error *err)
 {
-    static const enum pager_backing backings[] = {
-        [VMM_BACKEND_DEFAULT] = PAGER_ANON_THP,
-        [VMM_BACKEND_ANON] = PAGER_ANON_THP,
-        [VMM_BACKEND_MEMFD] = PAGER_MEMFD,
-        [VMM_BACKEND_HUGETLB] = PAGER_HUGETLB,
-    };
+    struct machine *machine = opaque;
+
+    if (hold) {
+        pthread_mutex_lock(&machine->transition);
+        vcpus_order(machine->vm, VCPUS_PARK);
+        if (vcpus_wait_parked(machine->vm, deadline_after_ms(HOLD_TIMEOUT_MS)))
+            return 0;
+    }
+    if (!machine->stopped)
+        vcpus_order(machine->vm, VCPUS_RUN);
+    pthread_mutex_unlock(&machine->transition);
+    return hold ? error_set(err, EBUSY, "a vCPU is waiting for a page; try again") : 0;
+}
+
+int machine_require(struct machine *machine, unsigned needs, struct vmm_error *err)
+{
+    struct pager_features host;
+    enum pager_backing backing;
+    int ret = 0;
+
+    if (machine->reserved)
+        return error_set(err, EBUSY, "the VM has been started already");
+    needs |= machine->needs;
+    /* Only how memory is aged depends on the kernel. A plain boot must not need userfaultfd. */
+    if (needs & CAN_WATCH)
+        ret = pager_probe(machine->paging.device_fd, &host, err);
+    if (!ret)
+        ret = backing_choose(machine->config.backend, needs, needs & CAN_WATCH ? &host : NULL,
+                             &backing, err);
+    if (ret)
+        return ret;
+    /* The kernel keeps one age for a whole huge page. */
+    if (backing == PAGER_ANON_THP && machine->config.kernel_aging && !machine->config.backend)
+        backing = PAGER_ANON;
+    pthread_mutex_lock(&machine->lock);
+    machine->needs = needs;
+    machine->paging.backing = backing;
+    pthread_mutex_unlock(&machine->lock);
+    return 0;
+}
+
+int machine_check_paging(struct machine *machine, struct vmm_error *err)
+{
+    struct pager_features host;
+    int ret = pager_probe(machine->paging.device_fd, &host, err);
+
+    return ret ? ret : backing_check(machine->paging.backing, machine->needs, &host, err);
+}
+
+static int plan_paging(struct machine *machine, struct vmm_error *err)
+{
     const struct vmm_config *config = &machine->config;
 
     machine->paging = (struct pager_config){
-        .backing = backings[config->backend],
         .queues = config->faults == VMM_FAULTS_SINGLE ? 1 : 0,
         .exits = config->faults == VMM_FAULTS_EXIT,
+        .kernel_aged = config->kernel_aging,
         /* Opened now, while privileges may last. If it fails, the pager says so when it matters. */
-        .device_fd = open("/dev/userfaultfd", O_RDWR | O_CLOEXEC),
-        .pagemap_fd = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC),
+        .device_fd = host_open(HOST_USERFAULTFD),
+        .pagemap_fd = host_open(HOST_PAGEMAP),
         .pin_cpus = config->pin_cpus,
         .pin_count = config->pin_count,
         .spawner = &machine->spawner,
         .log = &machine->log,
         .fatal = pager_failed,
+        .hold_vcpus = hold_vcpus,
         .opaque = machine,
     };
+    return machine_require(machine,
+                           (machine->paging.exits ? CAN_EXIT : 0) |
+                               (config->memory_limit_bytes || config->kernel_aging ? CAN_LIMIT : 0),
+                           err);
 }
 
 static int prepare(struct machine *machine, const struct vmm_config *config, struct vmm_error *err)
@@ -52,11 +103,13 @@ static int prepare(struct machine *machine, const struct vmm_config *config, str
         return ret;
     machine->log = (struct log){config->log, config->log_opaque};
     machine->spawner.confine = config->sandbox ? sandbox_confine : NULL;
-    plan_paging(machine);
+    ret = plan_paging(machine, err);
+    if (ret)
+        return ret;
     machine->event_fd = event_create();
     if (machine->event_fd < 0)
         return error_code(err, machine->event_fd, "cannot make an eventfd");
-    machine->kvm_fd = kvm_open(err);
+    machine->kvm_fd = guest_ops.open(err);
     return machine->kvm_fd < 0 ? machine->kvm_fd : 0;
 }
 
@@ -81,15 +134,6 @@ int machine_create(const struct vmm_config *config, struct machine **out, struct
     return ret;
 }
 
-/* On arm64 no signal ends a vCPU's wait for a page, and an outside handler may never answer. */
-static void end_vcpus(struct machine *machine)
-{
-    vcpus_order(machine->vm, VCPUS_QUIT);
-    while (!vcpus_wait_parked(machine->vm, deadline_after_ms(STUCK_MS)))
-        pager_refuse_delegated(machine->vm->memory->pager);
-    vcpus_join(machine->vm);
-}
-
 void machine_destroy(struct machine *machine)
 {
     if (!machine)
@@ -99,13 +143,13 @@ void machine_destroy(struct machine *machine)
     if (machine->memory)
         pager_shutdown(machine->memory->pager);
     if (machine->vm)
-        end_vcpus(machine);
+        vcpus_join(machine->vm);
     if (machine->loop)
         loop_stop(machine->loop);
     if (machine->devices)
         devices_destroy(machine->devices);
     loop_destroy(machine->loop);
-    vm_destroy(machine->vm);
+    guest_ops.destroy(machine->vm);
     memory_destroy(machine->memory);
     close_fd(&machine->paging.device_fd);
     close_fd(&machine->paging.pagemap_fd);
@@ -185,9 +229,9 @@ enum vmm_state machine_state(struct machine *machine)
     return state;
 }
 
-bool machine_assembled(const struct machine *machine)
+bool machine_is_running(struct machine *machine)
 {
-    return machine->assembled;
+    return machine_state(machine) == VMM_STATE_RUNNING && !machine->frozen;
 }
 
 int machine_require_live(struct machine *machine, struct vmm_error *err)
@@ -200,7 +244,7 @@ int machine_reserve(struct machine *machine, bool incoming, struct vmm_error *er
     if (atomic_exchange(&machine->reserved, true))
         return error_set(err, EBUSY, "the VM has been started already");
 
-    int ret = machine->on_reserve ? machine->on_reserve(machine->on_reserve_opaque, err) : 0;
+    int ret = machine->keeper ? machine->keeper->start(machine->keeper, err) : 0;
 
     return ret ? ret : set_state(machine, incoming ? VMM_STATE_INCOMING : VMM_STATE_EMPTY, err);
 }
@@ -322,6 +366,17 @@ int machine_thaw(struct machine *machine, struct vmm_error *err)
     return ret;
 }
 
+int machine_flush(struct machine *machine, struct vmm_error *err)
+{
+    for (int i = 1;; i++) {
+        uint64_t start_ns = monotonic_ns();
+        int ret = devices_share(machine->devices, err);
+
+        if (ret || i == MAX_FLUSHES || monotonic_ns() - start_ns < SLOW_FLUSH_NS)
+            return ret;
+    }
+}
+
 int machine_release(struct machine *machine, struct vmm_error *err)
 {
     int ret;
@@ -332,11 +387,12 @@ int machine_release(struct machine *machine, struct vmm_error *err)
     return ret;
 }
 
-int machine_hand_over(struct machine *machine, struct vmm_error *err)
+int machine_hand_over(struct machine *machine, bool *paused, struct vmm_error *err)
 {
     int ret;
 
     pthread_mutex_lock(&machine->transition);
+    *paused = machine_state(machine) == VMM_STATE_PAUSED;
     ret = set_state(machine, VMM_STATE_HANDED_OVER, err);
     devices_halt(machine->devices);
     pthread_mutex_unlock(&machine->transition);

@@ -1,5 +1,6 @@
 /*
- * A whole VM and its life cycle. Boot, restore and incoming migration share one path:
+ * A whole VM, as jobs see it; control.h has the rest. Boot, restore and incoming migration share
+ * one path:
  *
  *   machine_create -> machine_boot                                          -> machine_start
  *                  -> machine_assemble -> (attach memory) -> machine_load   -> machine_start
@@ -13,8 +14,9 @@
  */
 #pragma once
 
-#include "devices/devices.h"
-#include "vmm/core/vm.h"
+#include "vmm/base/state.h"
+#include "vmm/core/device.h"
+#include "vmm/machine/keeper.h"
 
 #define MACHINE_MAX_MEMORY_BYTES (UINT64_C(1) << 41)
 
@@ -28,54 +30,29 @@ struct machine_shape {
     bool builtin; /* the guest is the built-in workload */
 };
 
-struct machine {
-    struct vmm_config config; /* a private, checked copy */
-    struct log log;
-    struct spawner spawner;
-    int kvm_fd;
-    /* Derived from `config`. A caller may adjust it until the machine is assembled. */
-    struct pager_config paging;
-    /* Optional. Starts threads, which cannot exist while the program drops its privileges. */
-    int (*on_reserve)(void *opaque, struct vmm_error *err);
-    void *on_reserve_opaque;
+struct machine;
 
-    /* Valid once machine_assembled() is true, and then until the machine is destroyed. */
-    struct machine_shape shape;
-    struct guest_memory *memory;
-    struct vm *vm;
-    struct loop *loop;
-    struct devices *devices;
-    struct device_env device_env;
-    atomic_bool reserved, assembled;
-    bool aging_suspended; /* by the job, on whose thread alone it is used */
+/* ---- Any thread ---- */
 
-    /* Held across a pause or a resume, and taken before `lock`. */
-    pthread_mutex_t transition;
-    bool frozen;  /* by a job */
-    bool stopped; /* the vCPUs are parked and the devices paused */
+const struct vmm_config *machine_config(const struct machine *machine);
+const struct log *machine_log(const struct machine *machine);
+const struct spawner *machine_spawner(const struct machine *machine);
+struct keeper *machine_keeper(const struct machine *machine); /* or NULL */
 
-    /* Never held across anything that can block. */
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    enum vmm_state state;
-    enum vmm_exit exit_reason;
-    struct vmm_error exit_error;
-    int event_fd;
-    unsigned events;
-    struct vmm_job *job; /* the latest */
-};
-
-/* `config` has this version's size. */
-int machine_create(const struct vmm_config *config, struct machine **machine,
-                   struct vmm_error *err);
-void machine_destroy(struct machine *machine);
+/* NULL until the machine is assembled. */
+const struct machine_shape *machine_shape(const struct machine *machine);
+struct guest_memory *machine_memory(const struct machine *machine);
 
 /* ---- Filling an empty machine. After a failure, call machine_fail(). ---- */
 
-/* Comes first, and succeeds once. `incoming` shows the machine as VMM_STATE_INCOMING. */
-int machine_reserve(struct machine *machine, bool incoming, struct vmm_error *err);
+/* Adds to the abilities that its memory must have, or refuses. That alone leaves it usable. */
+int machine_require(struct machine *machine, unsigned needs, struct vmm_error *err);
 
-int machine_boot(struct machine *machine, const struct vmm_boot *boot, struct vmm_error *err);
+/* Whether this host could give it a source. */
+int machine_check_paging(struct machine *machine, struct vmm_error *err);
+
+/* Comes next, and succeeds once. `incoming` shows the machine as VMM_STATE_INCOMING. */
+int machine_reserve(struct machine *machine, bool incoming, struct vmm_error *err);
 
 /*
  * Builds the machine that machine_save_shape() described, with zeroed memory, or names what this
@@ -109,15 +86,21 @@ int machine_thaw(struct machine *machine, struct vmm_error *err);
 /* While frozen. It may dirty guest memory, so sync the dirty log afterwards. */
 int machine_save(struct machine *machine, struct state *state, struct vmm_error *err);
 
+/* As vmm_list_devices(). */
+int machine_list_devices(struct machine *machine, vmm_device_fn report, void *opaque,
+                         struct vmm_error *err);
+
+/* Flushes disks while the guest runs, so that little is left for machine_release(). */
+int machine_flush(struct machine *machine, struct vmm_error *err);
+
 /* While frozen: lets a target claim the disks. */
 int machine_release(struct machine *machine, struct vmm_error *err);
 
 /* The commit point: the guest never runs here again. Fails if it has exited meanwhile. */
-int machine_hand_over(struct machine *machine, struct vmm_error *err);
+int machine_hand_over(struct machine *machine, bool *paused, struct vmm_error *err);
 
 /* ---- Life cycle ---- */
 
-int machine_pause(struct machine *machine, struct vmm_error *err);
 int machine_resume(struct machine *machine, struct vmm_error *err);
 
 /* Any thread; never blocks. The first reason stands. Aborts the job and shuts the pager down. */
@@ -129,13 +112,10 @@ int machine_fail(struct machine *machine, const struct vmm_error *error);
 /* Any thread. */
 enum vmm_state machine_state(struct machine *machine);
 const char *machine_state_name(enum vmm_state state);
-bool machine_assembled(const struct machine *machine);
+bool machine_is_running(struct machine *machine); /* and not frozen */
 
 /* Fails, naming the state, unless the guest is running or paused. */
 int machine_require_live(struct machine *machine, struct vmm_error *err);
 
 int machine_wait(struct machine *machine, uint64_t deadline_ns, enum vmm_exit *reason,
                  struct vmm_error *err);
-
-/* With `lock` held: raises VMM_EVENT_ bits. */
-void machine_notify(struct machine *machine, unsigned events);

@@ -1,9 +1,11 @@
 lib_sources += files(
+  'access.c',
   'assemble.c',
   'baseline.c',
   'boot_file.c',
   'config.c',
   'job.c',
+  'kvm.c',
   'machine.c',
   'sandbox/sandbox.c',
 )

@@ -87,6 +87,7 @@ int dial_control(struct outgoing *out, struct vmm_error *err)
             side->session.timeout_ms = (int)welcome.timeout_ms;
         side->peer_fd = peer_watch(link, &welcome.process);
         side->session.fast = socket_is_local(link->fd) && !out->bandwidth_bytes;
+        side->features &= welcome.features;
         out->target_limit_bytes = welcome.memory_limit_bytes;
     }
     return session_open(&side->session, link, err);
@@ -114,6 +115,7 @@ int dial_workers(struct outgoing *out, struct vmm_error *err)
         .memory = out->memory,
         .pending = out->pending,
         .bandwidth_bytes = out->bandwidth_bytes,
+        .with_heat = out->side.features & WIRE_FEATURE_HEAT,
         .whole_blocks = out->acceptance.whole_blocks,
     };
     int ret = push_create(&config, &out->push, err);

@@ -8,6 +8,9 @@
 
 #define LINK_DOWN_POLL_MS 10
 
+/* What a fault fetches under a memory limit, where each lane's buffer counts. */
+#define LIMITED_FETCH_PAGES 16
+
 struct demand_link {
     pthread_mutex_t lock; /* held for a whole exchange; only very many lanes have to share one */
     struct link *_Atomic link;
@@ -25,6 +28,8 @@ struct intake {
     struct session *session;
     struct pager *pager;
     struct pager_layout layout;
+    struct keeper *keeper;
+    struct heat *heat; /* NULL unless the source sends it */
     unsigned demand_count, bulk_count;
     struct demand_link demands[WIRE_MAX_DEMAND_LINKS];
     struct bulk_link bulks[WIRE_MAX_BULK_LINKS];
@@ -79,9 +84,14 @@ static int exchange(struct intake *intake, struct link *link, struct page_fetch 
     return ret;
 }
 
+/* The neighbours of a hot page may be cold, and only those that are pushed say so. */
 static void follow_speed(struct intake *intake, bool fast)
 {
-    intake->source.block_pages = fast ? intake->layout.huge_pages : 1;
+    bool limited = intake->keeper && intake->keeper->limit_bytes;
+
+    intake->source.block_pages = !fast || intake->heat ? 1
+                                 : limited             ? LIMITED_FETCH_PAGES
+                                                       : intake->layout.huge_pages;
 }
 
 static int fetch_pages(struct page_source *source, struct page_fetch *fetch, struct vmm_error *err)
@@ -151,10 +161,14 @@ static int copy_pages(struct bulk_link *bulk, const struct page_range *range, st
                         intake->layout.base + range->first * intake->layout.page_bytes, err);
         pager_release(intake->pager, range->first, range->count);
     }
-    for (uint64_t index = 0, count; (count = bitmap_next_run(range->carried, &index, range->count));
-         index += count)
-        bitmap_set(intake->copied, range->first + index, count);
     return ret;
+}
+
+static void copy_bits(uint64_t *to, const uint64_t *from, uint64_t start, uint64_t end)
+{
+    for (uint64_t index = start, count; (count = bitmap_next_run(from, &index, end));
+         index += count)
+        bitmap_set(to, index - start, count);
 }
 
 static int install_run(struct bulk_link *bulk, const struct page_range *range, uint64_t start,
@@ -166,10 +180,25 @@ static int install_run(struct bulk_link *bulk, const struct page_range *range, u
 
     if (ret)
         return ret;
-    for (uint64_t index = start, zeros; (zeros = bitmap_next_run(range->zero, &index, end));
-         index += zeros)
-        bitmap_set(bulk->stage.zero, index - start, zeros);
+    copy_bits(bulk->stage.zero, range->zero, start, end);
+    if (intake->heat)
+        copy_bits(bulk->stage.cold, range->cold, start, end);
+    bulk->stage.source = intake->paging ? &intake->source : NULL;
     return pager_install(intake->pager, &bulk->stage, range->first + start, count, err);
+}
+
+/* A page that has just been mapped would look used. */
+static int take_heat(struct intake *intake, const struct page_range *range, struct vmm_error *err)
+{
+    int ret = 0;
+
+    for (uint64_t index = 0, count;
+         !ret && (count = bitmap_next_run(range->idle, &index, range->count));) {
+        ret = pager_watch_arm(intake->pager, range->first + index, count, err);
+        for (; count; count--, index++)
+            heat_note_arrival(intake->heat, range->first + index, range->idle_ms[index / 64]);
+    }
+    return ret;
 }
 
 static int install_pages(struct bulk_link *bulk, const struct page_range *range,
@@ -185,6 +214,10 @@ static int install_pages(struct bulk_link *bulk, const struct page_range *range,
         count = min_u64(count, block_pages - (range->first + index) % block_pages);
         ret = install_run(bulk, range, index, count, err);
     }
+    if (!ret && intake->heat)
+        ret = take_heat(intake, range, err);
+    if (!intake->paging)
+        return ret;
     follow_speed(intake, session_measure(intake->session));
     if (!pager_absent_pages(intake->pager))
         event_signal(intake->event_fd);
@@ -200,11 +233,25 @@ static int store_pages(struct bulk_link *bulk, const struct message *message, st
     if (!range_within(range->first, range->count, intake->layout.pages) ||
         range->first % intake->layout.pmd_pages + range->count > intake->layout.pmd_pages)
         return error_set(err, EPROTO, "the source sent pages that the guest does not have");
+    /* Once the guest is ours, a lack of room is no reason to leave its pages behind. */
+    ret = keeper_make_room(intake->keeper,
+                           (bitmap_count(range->carried, 0, range->count) -
+                            bitmap_count(range->zero, 0, range->count)) *
+                               intake->layout.page_bytes,
+                           true, err);
+    if (ret && !intake->committed)
+        return ret;
     pthread_rwlock_rdlock(&intake->phase);
-    if (intake->paging)
+    if (!intake->paging && intake->sealed)
+        ret = wire_unexpected(message, err);
+    else if (intake->paging || (intake->keeper && intake->keeper->ages))
         ret = install_pages(bulk, range, err);
     else
-        ret = intake->sealed ? wire_unexpected(message, err) : copy_pages(bulk, range, err);
+        ret = copy_pages(bulk, range, err);
+    for (uint64_t index = 0, count;
+         !intake->paging && (count = bitmap_next_run(range->carried, &index, range->count));
+         index += count)
+        bitmap_set(intake->copied, range->first + index, count);
     pthread_rwlock_unlock(&intake->phase);
     return ret;
 }
@@ -241,10 +288,9 @@ static void take_pages(void *opaque)
 
 /* ---- The coordinator's side ---- */
 
-int intake_create(struct session *session, struct pager *pager, unsigned bulk_links, bool may_page,
-                  struct intake **out, struct vmm_error *err)
+int intake_create(const struct intake_config *config, struct intake **out, struct vmm_error *err)
 {
-    const struct pager_layout *layout = pager_layout(pager);
+    const struct pager_layout *layout = &config->memory->layout;
     struct intake *intake = malloc(sizeof(*intake));
     int ret = 0;
 
@@ -252,11 +298,14 @@ int intake_create(struct session *session, struct pager *pager, unsigned bulk_li
         return error_no_memory(err);
     *intake = (struct intake){
         .source = {.fetch = fetch_pages, .cancel = cancel_fetches},
-        .session = session,
-        .pager = pager,
+        .session = config->session,
+        .pager = config->memory->pager,
+        .keeper = config->keeper,
+        .heat = config->with_heat ? &config->memory->heat : NULL,
         .layout = *layout,
-        .demand_count = may_page ? (unsigned)min_u64(layout->lanes, WIRE_MAX_DEMAND_LINKS) : 0,
-        .bulk_count = bulk_links,
+        .demand_count =
+            config->may_page ? (unsigned)min_u64(layout->lanes, WIRE_MAX_DEMAND_LINKS) : 0,
+        .bulk_count = config->bulk_links,
         .event_fd = event_create(),
         .phase = PTHREAD_RWLOCK_INITIALIZER,
         .copied = bitmap_new(layout->pages),
@@ -264,7 +313,7 @@ int intake_create(struct session *session, struct pager *pager, unsigned bulk_li
     };
     for (unsigned i = 0; i < intake->demand_count; i++)
         pthread_mutex_init(&intake->demands[i].lock, NULL);
-    follow_speed(intake, session->fast);
+    follow_speed(intake, config->session->fast);
     if (intake->event_fd < 0)
         ret = error_code(err, intake->event_fd, "cannot make an eventfd");
     else if (!intake->copied || !intake->stale)
@@ -307,7 +356,7 @@ int intake_add(struct intake *intake, enum link_role role, unsigned index, struc
     }
 
     struct bulk_link *bulk = &intake->bulks[index];
-    int ret = pager_stage_create(intake->pager, &bulk->stage, err);
+    int ret = pager_stage_create(intake->pager, NULL, &bulk->stage, err);
 
     bulk->intake = intake;
     bulk->link = link;
@@ -421,9 +470,9 @@ void intake_commit(struct intake *intake)
     session_start_measuring(intake->session);
 }
 
-int intake_detach(struct intake *intake, struct vmm_error *err)
+int intake_finish(struct intake *intake, struct vmm_error *err)
 {
-    return intake->paging ? pager_detach(intake->pager, err) : 0;
+    return intake->paging ? pager_finish(intake->pager, &intake->source, err) : 0;
 }
 
 uint64_t intake_present_pages(struct intake *intake)

@@ -8,16 +8,25 @@
  */
 #pragma once
 
-#include "uffd/pager.h"
+#include "vmm/core/memory.h"
+#include "vmm/machine/keeper.h"
 #include "vmm/migrate/session.h"
 
 struct intake;
 
-/* With `may_page` false it has no demand connections and needs no userfaultfd. */
-int intake_create(struct session *session, struct pager *pager, unsigned bulk_links, bool may_page,
-                  struct intake **intake, struct vmm_error *err);
+struct intake_config {
+    struct session *session;
+    struct guest_memory *memory;
+    struct keeper *keeper; /* or NULL; prepared, if it ages */
+    unsigned bulk_links;
+    bool may_page; /* otherwise it has no demand connections, and needs no userfaultfd */
+    bool with_heat;
+};
 
-/* Only once the pager has been detached or destroyed, or it was never attached. NULL is allowed. */
+int intake_create(const struct intake_config *config, struct intake **intake,
+                  struct vmm_error *err);
+
+/* Only once the pager has been destroyed. NULL is allowed. */
 void intake_destroy(struct intake *intake);
 
 struct acceptance intake_acceptance(const struct intake *intake);
@@ -41,8 +50,8 @@ int intake_seal(struct intake *intake, struct vmm_error *err);
 /* The guest is ours, so from now on a fault waits for a broken link to be mended. */
 void intake_commit(struct intake *intake);
 
-/* Once nothing is absent: takes the source away from the pager. */
-int intake_detach(struct intake *intake, struct vmm_error *err);
+/* Once nothing is absent: has the pager finish the source. */
+int intake_finish(struct intake *intake, struct vmm_error *err);
 
 /* Any thread. How many pages are here. */
 uint64_t intake_present_pages(struct intake *intake);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "vmm/base/file.h"
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
 #define KEY_DIGITS      (2 * (size_t)KEY_BYTES)
@@ -16,7 +17,7 @@ int key_generate(const char *path, struct vmm_error *err)
 {
     uint8_t key[KEY_BYTES];
     char text[KEY_DIGITS + 1];
-    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600), ret;
+    int fd = host_open_path(path, O_WRONLY | O_CREAT | O_EXCL), ret;
 
     if (fd < 0 && errno == EEXIST)
         return error_set(err, EEXIST, "%s exists already; remove it or choose another name", path);

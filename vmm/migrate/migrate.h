@@ -9,8 +9,7 @@ int migrate_send(struct machine *machine, const struct vmm_migrate *options, str
 int migrate_recover(struct vmm_job *job, const char *address, struct vmm_error *err);
 
 /*
- * The target's side outlives its job: it goes on to tell the source that all is here, and to mend
- * huge pages.
+ * The target's side outlives its job: it goes on to tell the source that all is here.
  */
 struct incoming;
 

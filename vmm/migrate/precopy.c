@@ -107,13 +107,15 @@ int precopy_run(struct outgoing *out, struct vmm_error *err)
 
     job_set_phase(out->side.job, "precopy");
     for (uint64_t before = pages;;) {
-        bool cold = automatic && out->memory->hot;
+        bool cold = automatic && out->memory->heat.known;
         struct round round;
         int ret;
 
         out->rounds++;
         ret = run_round(out, cold ? PUSH_COLD : PUSH_ALL, automatic && !cold && out->rounds == 1,
                         &round, err);
+        if (!ret)
+            ret = machine_flush(out->side.machine, err);
         if (!ret)
             ret = dirty_sync(&out->memory->dirty, err);
         if (ret)
@@ -128,7 +130,7 @@ int precopy_run(struct outgoing *out, struct vmm_error *err)
         if (!gaining && automatic)
             return prepare_postcopy(out, err);
         if (out->rounds == MAX_ROUNDS) {
-            log_warning(&out->side.machine->log,
+            log_warning(machine_log(out->side.machine),
                         "the guest writes faster than the link carries, so it is stopped for about "
                         "%.1f s; --mode auto would avoid that",
                         stop_ns / NS_PER_SEC);

@@ -253,7 +253,7 @@ static int take_step(struct worker *worker, enum push_order order, uint64_t step
 {
     struct push *push = worker->push;
     const struct pager_layout *layout = &push->config.memory->layout;
-    const uint64_t *hot = push->config.memory->hot;
+    const uint64_t *hot = heat_working_set(&push->config.memory->heat);
     uint64_t first = step % push->blocks * push->block_pages;
     uint64_t end = min_u64(first + push->block_pages, layout->pages);
     struct filter filter = {order == PUSH_COLD ? hot : NULL, false};
@@ -261,8 +261,9 @@ static int take_step(struct worker *worker, enum push_order order, uint64_t step
     if (order == PUSH_HOT_FIRST && step < push->blocks) {
         if (!hot || bitmap_find(hot, first, end, true) == end)
             return 0;
-        /* Picking the hot pages out splits the huge page, which pays only on a slow link. */
-        if (!push->config.session->fast)
+        /* Picking the hot pages out splits the huge page, which a target that ages has not got.
+         * Otherwise it pays only on a slow link. */
+        if (!push->config.session->fast || push->config.with_heat)
             filter = (struct filter){hot, true};
     }
     return push_block(worker, first, end, filter, err);
@@ -352,7 +353,7 @@ int push_add(struct push *push, enum link_role role, struct link *link, struct v
     push->workers[push->worker_count++] = worker;
     push->bulk_count += bulk;
     link_prepare_for_pages(link);
-    ret = sender_init(&worker->sender, push->config.memory->pager, err);
+    ret = sender_init(&worker->sender, push->config.memory, bulk && push->config.with_heat, err);
     return ret ? ret
                : thread_start(&worker->thread, push->config.session->spawner, THREAD_PAGER,
                               bulk ? "vmm-push" : "vmm-demand", bulk ? push_pages : serve_demands,

@@ -19,7 +19,8 @@ struct push_config {
     struct guest_memory *memory;
     uint64_t *pending;        /* by page; a worker clears a page's bit and then reads the page */
     uint64_t bandwidth_bytes; /* per second, or 0 */
-    bool whole_blocks;        /* as in struct acceptance */
+    bool with_heat;
+    bool whole_blocks; /* as in struct acceptance */
 };
 
 struct push;

@@ -26,9 +26,13 @@ static void take_leave(struct incoming *in, struct message farewell)
     close_doors(in);
 }
 
-static bool is_wanted_here(struct incoming *in)
+/* The guest has all it needs, so a failure is no reason to end it. */
+static void finish_memory(struct incoming *in)
 {
-    return !in->side.stopping && !machine_require_live(in->side.machine, NULL);
+    struct vmm_error error;
+
+    if (intake_finish(in->intake, &error) && !in->side.stopping)
+        log_warning(machine_log(in->side.machine), "%s", error.message);
 }
 
 /*
@@ -38,8 +42,7 @@ static bool is_wanted_here(struct incoming *in)
 static void run_epilogue(void *opaque)
 {
     struct incoming *in = opaque;
-    struct guest_memory *memory = in->side.machine->memory;
-    uint64_t deadline_ns = deadline_after_ms(LINGER_MS), page = 0;
+    uint64_t deadline_ns = deadline_after_ms(LINGER_MS);
     struct message done = target_report(in, MESSAGE_DONE);
     struct vmm_error error;
 
@@ -49,38 +52,30 @@ static void run_epilogue(void *opaque)
     if (in->commit_heard)
         session_send(&in->side.session, &done, &error);
 
-    while (!in->side.stopping && (in->listener || page < memory->layout.pages)) {
-        /* While the source is there, seeing it off comes first. */
-        bool mending = page < memory->layout.pages && !in->side.session.control;
-
-        if (mending && is_wanted_here(in))
-            pager_collapse(memory->pager, page,
-                           min_u64(memory->layout.huge_pages, memory->layout.pages - page));
-        page += mending ? memory->layout.huge_pages : 0;
-        if (!in->listener || target_step(in, mending ? 0 : deadline_ns, &error))
-            continue;
-        if (in->stage == ARRIVAL_OVER || monotonic_ns() >= deadline_ns)
-            close_doors(in);
-    }
+    /* While the source is there, seeing it off comes first. */
+    while (!in->side.stopping && in->side.session.control && in->stage != ARRIVAL_OVER)
+        target_step(in, deadline_ns, &error);
+    if (in->stage == ARRIVAL_OVER)
+        close_doors(in);
+    finish_memory(in);
+    while (!in->side.stopping && in->stage != ARRIVAL_OVER && monotonic_ns() < deadline_ns)
+        target_step(in, deadline_ns, &error);
     take_leave(in, done);
 }
 
 static int complete(struct incoming *in, struct vmm_error *err)
 {
     struct side *side = &in->side;
-    struct vmm_error error;
 
     side->end_ns = monotonic_ns();
     job_set_phase(side->job, "done");
     in->stage = ARRIVAL_COMPLETE;
-    /* The guest has all it needs, so neither failure is a reason to end it. */
-    if (intake_detach(in->intake, &error) && !side->stopping)
-        log_warning(&side->machine->log, "%s", error.message);
     job_get(side->job);
-    if (thread_start(&in->epilogue, &side->machine->spawner, THREAD_CONTROL, "vmm-epilogue",
+    if (thread_start(&in->epilogue, machine_spawner(side->machine), THREAD_CONTROL, "vmm-epilogue",
                      run_epilogue, in, err)) {
         job_put(side->job);
         take_leave(in, target_report(in, MESSAGE_DONE));
+        finish_memory(in);
     }
     return 0;
 }
@@ -144,7 +139,7 @@ static void describe_reception(void *context, struct vmm_job_status *status)
 
     side_status(&in->side, &message.report, status);
     if (in->intake) {
-        const struct guest_memory *memory = in->side.machine->memory;
+        const struct guest_memory *memory = machine_memory(in->side.machine);
 
         status->total_bytes = memory->size_bytes;
         status->done_bytes = intake_present_pages(in->intake) * memory->layout.page_bytes;
@@ -168,7 +163,10 @@ int migrate_receive(struct machine *machine, const struct vmm_receive *options,
     int ret = in ? side_init(&in->side, machine, &common, err) : error_no_memory(err);
 
     if (!ret)
-        ret = listener_create(&in->side.address, in->side.key, &machine->log, &in->listener, err);
+        ret = machine_require(machine, CAN_FETCH, err);
+    if (!ret)
+        ret = listener_create(&in->side.address, in->side.key, machine_log(machine), &in->listener,
+                              err);
     if (!ret)
         ret = machine_reserve(machine, true, err);
     if (!ret)

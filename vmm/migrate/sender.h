@@ -1,20 +1,21 @@
 /* Sends guest pages from wherever they are, without making any resident. One for each thread. */
 #pragma once
 
-#include "uffd/pager.h"
+#include "vmm/core/memory.h"
 #include "vmm/migrate/wire.h"
 
 struct sender {
-    struct pager *pager;
-    struct message message; /* the caller fills in its range, all but `zero` */
-    uint64_t held[WIRE_MAX_RANGE_PAGES / 64];
+    struct page_walker *walker;
+    const struct heat *heat; /* NULL unless the target wants it */
+    size_t page_bytes;
+    struct message message; /* the caller fills in `carried` */
     struct iovec *parts;
     size_t part_count;
-    uint8_t *scratch; /* for pages that are not resident */
 };
 
 /* Even if it fails, sender_destroy() may follow. */
-int sender_init(struct sender *sender, struct pager *pager, struct vmm_error *err);
+int sender_init(struct sender *sender, struct guest_memory *memory, bool with_heat,
+                struct vmm_error *err);
 void sender_destroy(struct sender *sender);
 
 /* Starts a range, within one huge page, that carries nothing yet. */

@@ -27,7 +27,7 @@ static int check_options(struct side *side, const struct side_options *options,
 int side_init(struct side *side, struct machine *machine, const struct side_options *options,
               struct vmm_error *err)
 {
-    int ret = session_init(&side->session, &machine->spawner, err);
+    int ret = session_init(&side->session, machine_spawner(machine), err);
 
     side->machine = machine;
     side->peer_fd = -1;
@@ -54,12 +54,13 @@ struct message side_greeting(const struct side *side, enum message_type type)
         .greeting =
             {
                 .version = WIRE_VERSION,
+                .features = side->features,
                 .page_bytes = (uint32_t)host_page_bytes(),
                 .epoch = side->epoch,
                 .timeout_ms = type == MESSAGE_HELLO ? side->wished_timeout_ms
                                                     : (uint32_t)side->session.timeout_ms,
                 .process = side->process,
-                .memory_limit_bytes = side->machine->config.memory_limit_bytes,
+                .memory_limit_bytes = machine_config(side->machine)->memory_limit_bytes,
             },
     };
 

@@ -21,7 +21,8 @@ struct side {
     struct session session;
     uint8_t id[WIRE_ID_BYTES];
     uint32_t epoch;
-    int peer_fd; /* see peer_watch() */
+    uint64_t features; /* that this side wants, and once it has met the other, that both do */
+    int peer_fd;       /* see peer_watch() */
     struct log_limit complaints;
 
     _Atomic enum decision decision;

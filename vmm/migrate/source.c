@@ -13,6 +13,9 @@
 
 #define DEFAULT_BULK_LINKS 4
 
+/* What sending takes under a memory limit: threads, buffers and sockets. */
+#define OWN_BYTES (4 * MIB)
+
 /* Beyond the link timeout, for reaching a target that is in doubt. */
 #define RECALL_GRACE_MS 2000
 
@@ -42,6 +45,10 @@ static uint64_t count_used_bytes(struct guest_memory *memory)
 
 static int make_offer(struct outgoing *out, struct vmm_error *err)
 {
+    /* Each connection for pages costs both sides a buffer. */
+    if (out->target_limit_bytes || machine_config(out->side.machine)->memory_limit_bytes)
+        out->bulk_links = 1;
+
     struct message message = {
         .type = MESSAGE_OFFER,
         .offer = {.mode = out->mode, .bulk_links = out->bulk_links, .fast = out->side.session.fast},
@@ -105,16 +112,19 @@ static int reach_commit(struct outgoing *out, struct commit *commit, struct vmm_
 {
     struct machine *machine = out->side.machine;
     struct state *state = state_new();
-    int ret = state ? dial_control(out, err) : error_no_memory(err);
+    int ret = state ? keeper_make_room(machine_keeper(machine), OWN_BYTES, true, err)
+                    : error_no_memory(err);
 
+    if (!ret)
+        ret = dial_control(out, err);
     if (!ret)
         ret = make_offer(out, err);
     if (!ret)
         ret = start_pending(out, err);
     if (!ret)
         ret = dial_workers(out, err);
-    if (!ret && !out->postcopy)
-        ret = precopy_run(out, err);
+    if (!ret)
+        ret = out->postcopy ? machine_flush(machine, err) : precopy_run(out, err);
     if (!ret)
         ret = stop_and_send(out, state, err);
     state_free(state);
@@ -122,9 +132,8 @@ static int reach_commit(struct outgoing *out, struct commit *commit, struct vmm_
         ret = side_bind(&out->side, err);
     if (ret)
         return ret;
-    *commit = (struct commit){.paused = machine_state(machine) == VMM_STATE_PAUSED,
-                              .downtime_ns = monotonic_ns() - out->frozen_ns};
-    return machine_hand_over(machine, err);
+    commit->downtime_ns = monotonic_ns() - out->frozen_ns;
+    return machine_hand_over(machine, &commit->paused, err);
 }
 
 /* ---- Giving the guest back ---- */
@@ -171,7 +180,7 @@ static int recall(struct outgoing *out, const struct message *farewell, int thaw
             thawed = take_guest_back(out, err);
     }
     if (target_may_be_in_doubt(out))
-        log_warning(&side->machine->log,
+        log_warning(machine_log(side->machine),
                     "could not tell the target that the guest stays here; if it is still waiting, "
                     "stop it");
     return thawed;
@@ -269,12 +278,12 @@ static int reconnect(struct outgoing *out, struct vmm_error *err)
         if (!dial_control(out, err) && !dial_workers(out, err))
             break;
         if (told != err->code && err->code != -EINTR)
-            log_limited(&side->machine->log, &side->complaints, "still reconnecting: %s",
+            log_limited(machine_log(side->machine), &side->complaints, "still reconnecting: %s",
                         err->message);
         told = err->code;
     }
     side->reconnects++;
-    log_info(&side->machine->log, "reconnected to %s", side->address.text);
+    log_info(machine_log(side->machine), "reconnected to %s", side->address.text);
     return 0;
 }
 
@@ -290,7 +299,7 @@ static int see_through(struct outgoing *out, const struct commit *commit, struct
         if (side_check(side, err))
             return err->code;
         if (!peer_has_ended(side->peer_fd))
-            log_limited(&side->machine->log, &side->complaints,
+            log_limited(machine_log(side->machine), &side->complaints,
                         "the link to the target broke (%s); reconnecting. The guest will not run "
                         "here again, and is lost if either side ends now",
                         err->message);
@@ -409,7 +418,8 @@ static int prepare(struct outgoing *out, struct machine *machine, const struct v
         return error_code(err, ret, "cannot make a migration id");
     if (side->wished_timeout_ms)
         side->session.timeout_ms = (int)side->wished_timeout_ms;
-    out->memory = machine->memory;
+    out->memory = machine_memory(machine);
+    side->features = out->memory->heat.known ? WIRE_FEATURE_HEAT : 0;
     out->mode = options->mode;
     out->insecure = options->insecure;
     out->postcopy = options->mode == VMM_MIGRATE_POSTCOPY;

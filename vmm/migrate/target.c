@@ -11,11 +11,12 @@
 #define TICK_MS 100
 
 /* What the monitor needs under a memory limit, besides the guest's pages. */
-#define OWN_BYTES (16 * MIB)
+#define OWN_BYTES       (5 * MIB)
+#define BULK_LINK_BYTES (3 * MIB)
 
 static struct pager *pager_of(const struct incoming *in)
 {
-    return in->side.machine->memory->pager;
+    return machine_memory(in->side.machine)->pager;
 }
 
 bool target_has_all(struct incoming *in)
@@ -87,11 +88,13 @@ static int admit(struct incoming *in, const struct greeting *hello, struct vmm_e
 static void meet_source(struct incoming *in, struct link *link, const struct greeting *hello)
 {
     struct side *side = &in->side;
+    const struct keeper *keeper = machine_keeper(side->machine);
     uint32_t ours = side->wished_timeout_ms, theirs = hello->timeout_ms;
     uint64_t agreed = ours && theirs ? min_u64(ours, theirs) : max_u64(ours, theirs);
 
     side->session.timeout_ms = agreed ? (int)agreed : SESSION_DEFAULT_TIMEOUT_MS;
     memcpy(side->id, hello->id, WIRE_ID_BYTES);
+    side->features = keeper && keeper->ages ? hello->features & WIRE_FEATURE_HEAT : 0;
     close_fd(&side->peer_fd);
     side->peer_fd = peer_watch(link, &hello->process);
     side->start_ns = monotonic_ns();
@@ -118,8 +121,8 @@ static void take_link(struct incoming *in, struct link *link, const struct greet
     int ret = admit(in, hello, &error);
 
     if (ret) {
-        log_limited(&side->machine->log, &side->complaints, "this target refused a source: %s",
-                    error.message);
+        log_limited(machine_log(side->machine), &side->complaints,
+                    "this target refused a source: %s", error.message);
         answer = wire_abort(error.message);
         wire_send(link, &answer, NULL);
         link_close(&link);
@@ -142,19 +145,22 @@ static void take_link(struct incoming *in, struct link *link, const struct greet
 
 static int check_offer(struct incoming *in, const struct offer *offer, struct vmm_error *err)
 {
-    uint64_t limit_bytes = in->side.machine->config.memory_limit_bytes;
+    struct keeper *keeper = machine_keeper(in->side.machine);
+    uint64_t limit_bytes = keeper ? keeper->limit_bytes : 0;
+    uint64_t own_bytes = OWN_BYTES + offer->bulk_links * BULK_LINK_BYTES;
 
-    if (limit_bytes && !range_within(offer->used_bytes, OWN_BYTES, limit_bytes))
+    if (limit_bytes &&
+        !range_within(keeper->can_shed(keeper) ? 0 : offer->used_bytes, own_bytes, limit_bytes))
         return error_set(err, ENOMEM,
                          "the guest uses %" PRIu64 " MiB and the monitor needs %" PRIu64
                          " more, but the target's memory limit is %" PRIu64
-                         " MiB; raise --memory-limit",
-                         div_round_up(offer->used_bytes, MIB), OWN_BYTES / MIB, limit_bytes / MIB);
+                         " MiB; raise --memory-limit, or add --reclaim-after",
+                         div_round_up(offer->used_bytes, MIB), own_bytes / MIB, limit_bytes / MIB);
     if (offer->mode != VMM_MIGRATE_AUTO)
         return 0;
 
     /* Better now than after the precopy. */
-    int ret = pager_check_host(&in->side.machine->paging, err);
+    int ret = machine_check_paging(in->side.machine, err);
 
     if (ret)
         error_prefix(err, "only --mode precopy can work here");
@@ -165,6 +171,7 @@ static int on_offer(struct incoming *in, const struct message *message, struct v
 {
     const struct offer *offer = &message->offer;
     struct side *side = &in->side;
+    struct keeper *keeper = machine_keeper(side->machine);
     struct intake *intake = NULL;
     struct state *shape = NULL;
     int ret = check_offer(in, offer, err);
@@ -179,9 +186,14 @@ static int on_offer(struct incoming *in, const struct message *message, struct v
     if (!ret)
         ret = state_check_all_read(shape, err);
     state_free(shape);
+    if (!ret && keeper && keeper->ages)
+        ret = keeper->prepare(keeper, err);
     if (!ret)
-        ret = intake_create(&side->session, pager_of(in), offer->bulk_links,
-                            offer->mode != VMM_MIGRATE_PRECOPY, &intake, err);
+        ret = intake_create(&(struct intake_config){&side->session, machine_memory(side->machine),
+                                                    keeper, offer->bulk_links,
+                                                    offer->mode != VMM_MIGRATE_PRECOPY,
+                                                    side->features & WIRE_FEATURE_HEAT},
+                            &intake, err);
     in->intake = intake;
     if (!ret && offer->mode == VMM_MIGRATE_POSTCOPY)
         ret = intake_mark_stale(intake, NULL, err);
@@ -227,8 +239,8 @@ static void start_guest(struct incoming *in, const struct commit *commit)
     /* Each side has timed its own part. Both count READY's journey, so this errs long. */
     in->downtime_ns = commit->downtime_ns + (monotonic_ns() - in->ready_ns);
     if (machine_start(machine, commit->paused, &error) && !in->side.stopping)
-        log_error(&machine->log, "the guest has arrived, but is paused until 'vmm resume': %s",
-                  error.message);
+        log_error(machine_log(machine),
+                  "the guest has arrived, but is paused until 'vmm resume': %s", error.message);
 }
 
 static int send_want(struct incoming *in, struct vmm_error *err)
@@ -287,7 +299,7 @@ static int on_message(struct incoming *in, const struct message *message, struct
         return on_commit(in, message, err);
     if ((type == MESSAGE_BYE || type == MESSAGE_ABORT) && in->stage == ARRIVAL_COMPLETE) {
         if (in->resumed_in_doubt && type == MESSAGE_ABORT)
-            log_error(&in->side.machine->log,
+            log_error(machine_log(in->side.machine),
                       "the guest was resumed here, but the source has kept it; stop one of them");
         in->stage = ARRIVAL_OVER;
         return 0;
@@ -314,7 +326,7 @@ static void enter_doubt(struct incoming *in, const char *cause)
     if (whole)
         machine_await_resume(machine);
     set_phase(in, "in_doubt");
-    log_limited(&machine->log, &in->side.complaints,
+    log_limited(machine_log(machine), &in->side.complaints,
                 "the link broke at the commit point (%s), and only the source knows whose the "
                 "guest is. It stays paused here until the source reconnects%s",
                 cause,
@@ -342,14 +354,14 @@ static int on_break(struct incoming *in, struct vmm_error *err)
     if (in->stage == ARRIVAL_GREETED) {
         in->stage = ARRIVAL_LISTENING;
         side->start_ns = 0;
-        log_limited(&side->machine->log, &side->complaints, "lost a source before its offer: %s",
-                    cause.message);
+        log_limited(machine_log(side->machine), &side->complaints,
+                    "lost a source before its offer: %s", cause.message);
     } else if (in->stage == ARRIVAL_READY) {
         enter_doubt(in, cause.message);
     } else if (in->stage == ARRIVAL_RUNNING) {
         set_phase(in, "reconnecting");
         if (!peer_has_ended(side->peer_fd))
-            log_limited(&side->machine->log, &side->complaints,
+            log_limited(machine_log(side->machine), &side->complaints,
                         "the link to the source broke (%s); waiting for it to reconnect. The guest "
                         "stalls on pages that it lacks, and is lost if the source has ended",
                         cause.message);

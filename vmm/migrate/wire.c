@@ -70,6 +70,17 @@ static void code_range(struct codec *codec, struct page_range *range, bool with_
                           (rest >= 64 || !(range->carried[i] >> rest)),
                       "it describes pages that it does not carry");
     }
+    if (codec->reading)
+        range->has_heat = with_maps && codec->position < codec->capacity;
+    for (uint64_t i = 0; range->has_heat && i < bitmap_words(range->count); i++) {
+        codec_u64(codec, &range->idle[i]);
+        codec_u64(codec, &range->cold[i]);
+        codec_u32(codec, &range->idle_ms[i]);
+        codec_require(codec,
+                      !(range->idle[i] & (range->zero[i] | ~range->carried[i])) &&
+                          !(range->cold[i] & ~range->idle[i]),
+                      "it gives the heat of pages that have no data");
+    }
 }
 
 static void code_fields(struct codec *codec, struct message *message)
@@ -136,10 +147,9 @@ static size_t encode(struct link *link, const struct message *message, uint8_t *
 {
     uint8_t *body = frame + WIRE_HEADER_BYTES;
     struct codec codec = codec_writer(body, MAX_FIELD_BYTES + message->blob_bytes);
-    struct message fields = *message;
     struct header header = {.type = message->type};
 
-    code_fields(&codec, &fields);
+    code_fields(&codec, (struct message *)message); /* writing changes no value */
     if (message->blob_bytes)
         codec_bytes(&codec, (void *)message->blob, message->blob_bytes);
     header.length = (uint32_t)codec.position;

@@ -17,6 +17,9 @@
 #define WIRE_MIN_TIMEOUT_MS   100
 #define WIRE_MAX_TIMEOUT_MS   3600000
 
+/* PAGES may say how hot its pages are. */
+#define WIRE_FEATURE_HEAT UINT64_C(1)
+
 enum message_type {
     MESSAGE_NONE, /* never sent */
     MESSAGE_HELLO,
@@ -55,7 +58,7 @@ struct process_identity {
 /* HELLO opens every connection, and WELCOME answers it. */
 struct greeting {
     uint32_t version;  /* if it is not ours, nothing else has been read */
-    uint64_t features; /* none yet; WELCOME has those that both sides know */
+    uint64_t features; /* WELCOME has those that both sides want */
     uint32_t page_bytes;
     uint8_t id[WIRE_ID_BYTES];
     uint32_t epoch; /* how many times the source has tried to reconnect */
@@ -83,6 +86,10 @@ struct page_range {
     uint64_t first;
     uint32_t count;
     uint64_t carried[WIRE_MAX_RANGE_PAGES / 64], zero[WIRE_MAX_RANGE_PAGES / 64];
+    bool has_heat;
+    /* Of the pages with data: not in the working set, and of those, not even in memory. */
+    uint64_t idle[WIRE_MAX_RANGE_PAGES / 64], cold[WIRE_MAX_RANGE_PAGES / 64];
+    uint32_t idle_ms[WIRE_MAX_RANGE_PAGES / 64]; /* at least, for each word of `idle` */
 };
 
 struct commit {

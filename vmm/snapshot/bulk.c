@@ -104,9 +104,7 @@ static int install_range(struct bulk *bulk, uint64_t first, uint64_t end, struct
         ret = image_extent(bulk->image, first, min_u64(end, first + slot_pages), &extent, err);
         if (ret)
             break;
-        if (extent.zero)
-            ret = pager_install_zero(bulk->pager, first, extent.count, err);
-        else if (extent.layer->page_source)
+        if (extent.zero || extent.layer->page_source)
             ret = install_now(bulk, first, extent.count, err);
         else
             ret = queue_read(bulk, &extent, err);
@@ -132,11 +130,11 @@ static int install_set(struct bulk *bulk, const uint64_t *set, const atomic_bool
     return reap(bulk, SLOTS, ret, err);
 }
 
-int bulk_install(struct pager *pager, struct image *image, const uint64_t *set,
-                 const atomic_bool *stop, struct vmm_error *err)
+int bulk_install(struct pager *pager, struct page_source *source, struct image *image,
+                 const uint64_t *set, const atomic_bool *stop, struct vmm_error *err)
 {
     struct bulk bulk = {.pager = pager, .layout = pager_layout(pager), .image = image};
-    int ret = pager_stage_create(pager, &bulk.stage, err);
+    int ret = pager_stage_create(pager, source, &bulk.stage, err);
 
     if (ret)
         return ret;

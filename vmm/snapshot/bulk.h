@@ -4,5 +4,5 @@
 #include "vmm/snapshot/image.h"
 
 /* Skips pages that are no longer absent, and returns early once `*stop` is set. */
-int bulk_install(struct pager *pager, struct image *image, const uint64_t *set,
-                 const atomic_bool *stop, struct vmm_error *err);
+int bulk_install(struct pager *pager, struct page_source *source, struct image *image,
+                 const uint64_t *set, const atomic_bool *stop, struct vmm_error *err);

@@ -43,7 +43,7 @@ static char *describe_regions(const struct guest_memory *memory)
 
 static int send_handshake(const struct handler_link *link, int uffd, struct vmm_error *err)
 {
-    char *text = describe_regions(link->machine->memory);
+    char *text = describe_regions(machine_memory(link->machine));
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {0};
     struct iovec part = {text, text ? strlen(text) : 0};
     struct msghdr message = {.msg_iov = &part,
@@ -78,7 +78,7 @@ static bool wait_for(const struct handler_link *link, int fd, short events)
 static void watch(void *opaque)
 {
     struct handler_link *link = opaque;
-    struct guest_memory *memory = link->machine->memory;
+    struct guest_memory *memory = machine_memory(link->machine);
     struct vmm_error error;
 
     if (!wait_for(link, link->process_fd, POLLIN) || !wait_for(link, link->socket_fd, 0) ||
@@ -112,7 +112,7 @@ int handler_connect(struct machine *machine, const char *socket_path, struct han
     link->stop_fd = event_create();
     if (link->stop_fd < 0)
         return error_code(err, link->stop_fd, "cannot make an eventfd");
-    ret = pager_delegate(machine->memory->pager, &uffd, err);
+    ret = pager_delegate(machine_memory(machine)->pager, &uffd, err);
     if (ret)
         return ret;
     link->socket_fd = unix_connect(socket_path, SOCK_NONBLOCK, err);
@@ -122,8 +122,8 @@ int handler_connect(struct machine *machine, const char *socket_path, struct han
     ret = send_handshake(link, uffd, err);
     if (ret || link->process_fd < 0)
         return ret;
-    return thread_start(&link->watcher, &machine->spawner, THREAD_CONTROL, "vmm-handler", watch,
-                        link, err);
+    return thread_start(&link->watcher, machine_spawner(machine), THREAD_CONTROL, "vmm-handler",
+                        watch, link, err);
 }
 
 void handler_disconnect(struct handler_link *link)

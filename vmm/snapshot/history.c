@@ -21,7 +21,7 @@ void snapshot_history_free(struct snapshot_history *history)
     prefetcher_stop(history->prefetcher);
     handler_disconnect(history->handler);
     if (history->changed.pages)
-        dirty_close(&history->machine->memory->dirty, &history->changed);
+        dirty_close(&machine_memory(history->machine)->dirty, &history->changed);
     image_put(history->flat);
     free(history);
 }

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "vmm/base/bitmap.h"
+#include "vmm/base/host.h"
 
 const char *image_base_reference(const char *path, const char *base)
 {
@@ -123,7 +124,7 @@ static int use_memory_file(struct image *image, const char *path, struct vmm_err
     image->memory_path = strdup(path);
     if (!image->memory_path)
         return error_no_memory(err);
-    image->memory_fd = open_regular(path, &size_bytes, err);
+    image->memory_fd = host_open_regular(path, &size_bytes, err);
     if (image->memory_fd < 0)
         return image->memory_fd;
     if (size_bytes != root->layout.memory_bytes)

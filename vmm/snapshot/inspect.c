@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "devices/devices.h"
 #include "vmm/base/bitmap.h"
 #include "vmm/snapshot/image.h"
 #include "vmm/snapshot/parallel.h"
@@ -59,10 +60,18 @@ static int verify_pages(struct layer *layer, uint64_t first, uint64_t count,
     return ret;
 }
 
-static int verify_block(void *opaque, uint64_t first, uint64_t count, uint8_t *buffer,
+struct verification {
+    struct layer *layer;
+    uint8_t *buffers; /* a table block's pages for each thread */
+};
+
+static int verify_block(void *opaque, uint64_t first, uint64_t count, unsigned thread,
                         struct vmm_error *err)
 {
-    struct layer *layer = opaque;
+    const struct verification *verification = opaque;
+    struct layer *layer = verification->layer;
+    uint8_t *buffer =
+        verification->buffers + thread * TABLE_BLOCK_PAGES * layer->metadata.page_bytes;
     uint64_t block = first / TABLE_BLOCK_PAGES;
     uint64_t offset = layer->layout.table_offset + block * TABLE_BLOCK_BYTES;
     const uint64_t *entries;
@@ -80,13 +89,13 @@ static int verify_block(void *opaque, uint64_t first, uint64_t count, uint8_t *b
 
 static int verify_layer(struct layer *layer, struct vmm_error *err)
 {
+    struct verification verification = {.layer = layer};
     struct parallel_work work = {
         .threads = parallel_threads(),
         .pages = layer->metadata.pages,
         .chunk_pages = TABLE_BLOCK_PAGES,
-        .buffer_bytes = TABLE_BLOCK_PAGES * layer->metadata.page_bytes,
         .run = verify_block,
-        .opaque = layer,
+        .opaque = &verification,
     };
     uint64_t *record = record_read_carried(layer);
     bool sound = record || !layer->metadata.has_record;
@@ -97,7 +106,12 @@ static int verify_layer(struct layer *layer, struct vmm_error *err)
                          "%s: damaged: its prefetch record fails its checksum, so a restore will "
                          "ignore that",
                          layer->path);
-    return parallel_run(&work, err);
+    verification.buffers = malloc(MAX_THREADS * TABLE_BLOCK_PAGES * layer->metadata.page_bytes);
+
+    int ret = verification.buffers ? parallel_run(&work, err) : error_no_memory(err);
+
+    free(verification.buffers);
+    return ret;
 }
 
 static void describe(const struct layer *layer, struct vmm_snapshot_info *info)

@@ -1,77 +1,58 @@
 #include "vmm/snapshot/layer.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
-#include <zlib.h>
 
+#include "vmm/base/bitmap.h"
 #include "vmm/base/file.h"
+#include "vmm/base/host.h"
+#include "vmm/common/gunzip.h"
 
-#define INFLATE_BYTES (64 * KIB)
-
-int open_regular(const char *path, uint64_t *size_bytes, struct vmm_error *err)
-{
-    struct stat status;
+struct unpacking {
     int fd;
-
-    /* Look first: opening a device can act on it. */
-    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode))
-        return error_set(err, EINVAL, "%s is not a regular file", path);
-    fd = open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
-    if (fd < 0 || fstat(fd, &status) < 0 || fcntl(fd, F_SETFL, 0) < 0) {
-        close_fd(&fd);
-        return error_errno(err, "cannot open %s", path);
-    }
-    *size_bytes = (uint64_t)status.st_size;
-    return fd;
-}
+    uint64_t size_bytes;
+    struct snapshot_header header;
+    struct vmm_error error;
+};
 
 /* Leaves holes for zeros, and stops at the size that the snapshot's own header gives. */
-static int inflate_to(gzFile packed, int fd, uint8_t *buffer, uint64_t *size_bytes,
-                      struct vmm_error *err)
+static int unpack_piece(void *opaque, const void *piece, size_t length)
 {
-    struct snapshot_header header = {0};
-    int length, status, ret = 0;
+    struct unpacking *to = opaque;
+    int ret = to->size_bytes ? 0 : format_read_header(piece, length, &to->header, &to->error);
 
-    *size_bytes = 0;
-    while (!ret && (length = gzread(packed, buffer, INFLATE_BYTES)) > 0) {
-        if (!*size_bytes && (ret = format_read_header(buffer, (size_t)length, &header, err)))
-            return ret;
-        if (*size_bytes > header.metadata_offset + header.metadata_bytes)
-            return error_set(err, EBADMSG, "damaged: it is longer than its header says");
-        if (!is_all_zero(buffer, (size_t)length))
-            ret = pwrite_all(fd, buffer, (size_t)length, *size_bytes);
-        *size_bytes += (uint64_t)length;
-    }
-    if (ret || ftruncate(fd, (off_t)*size_bytes) < 0)
-        return error_code(err, ret ? ret : errno, "cannot decompress it into memory");
-    gzerror(packed, &status);
-    if (status != Z_OK)
-        return error_set(err, EBADMSG, "%s: gzip cannot decompress it",
-                         status == Z_BUF_ERROR ? "truncated" : "damaged");
-    return 0;
+    if (!ret && to->size_bytes > to->header.metadata_offset + to->header.metadata_bytes)
+        ret = error_set(&to->error, EBADMSG, "damaged: it is longer than its header says");
+    if (!ret && !is_all_zero(piece, length))
+        ret = pwrite_all(to->fd, piece, length, to->size_bytes);
+    to->size_bytes += length;
+    return ret;
 }
 
 /* Replaces a gzipped file by its contents. */
-static int gunzip(struct layer *layer, uint64_t *size_bytes, struct vmm_error *err)
+static int unpack(struct layer *layer, uint64_t *size_bytes, struct vmm_error *err)
 {
-    uint8_t *buffer = malloc(INFLATE_BYTES);
-    gzFile packed = buffer ? gzdopen(layer->fd, "rb") : NULL;
-    int ret;
+    struct unpacking to = {.fd = memfd_create("vmm-snapshot", MFD_CLOEXEC)};
+    int ret = to.fd < 0 ? error_negative(errno) : gunzip(layer->fd, unpack_piece, &to);
 
-    if (packed) {
-        layer->fd = memfd_create("vmm-snapshot", MFD_CLOEXEC);
-        ret = layer->fd < 0 ? error_errno(err, "cannot decompress it into memory")
-                            : inflate_to(packed, layer->fd, buffer, size_bytes, err);
-        gzclose(packed);
-    } else {
-        ret = error_no_memory(err);
-    }
-    free(buffer);
-    return ret;
+    if (!ret && ftruncate(to.fd, (off_t)to.size_bytes) < 0)
+        ret = error_negative(errno);
+    close_fd(&layer->fd);
+    layer->fd = to.fd;
+    *size_bytes = to.size_bytes;
+    if (to.error.code)
+        return error_copy(err, &to.error);
+    if (ret == -ENODATA || ret == -EBADMSG)
+        return error_set(err, EBADMSG, "%s: gzip cannot decompress it",
+                         ret == -ENODATA ? "truncated" : "damaged");
+    return ret ? error_code(err, ret, "cannot decompress it into memory") : 0;
+}
+
+static size_t table_bytes(const struct layer *layer)
+{
+    return layer->layout.table_blocks * TABLE_BLOCK_BYTES;
 }
 
 static int read_header(struct layer *layer, uint64_t size_bytes, struct snapshot_header *header,
@@ -82,7 +63,7 @@ static int read_header(struct layer *layer, uint64_t size_bytes, struct snapshot
     int ret = pread_exact(layer->fd, bytes, min_u64(size_bytes, sizeof(bytes)), 0);
 
     if (!ret && memcmp(bytes, "\x1f\x8b\x08", 3) == 0) {
-        ret = gunzip(layer, &size_bytes, err);
+        ret = unpack(layer, &size_bytes, err);
         if (ret)
             return ret;
         ret = pread_exact(layer->fd, bytes, min_u64(size_bytes, sizeof(bytes)), 0);
@@ -143,13 +124,16 @@ static int load(struct layer *layer, uint64_t size_bytes, struct vmm_error *err)
         layer->layout.memory_bytes != layer->shape.memory_bytes ||
         metadata->page_bytes != layer->shape.page_bytes)
         return error_set(err, EBADMSG, "damaged: its parts disagree about the size of memory");
-    layer->blocks = calloc(layer->layout.table_blocks, sizeof(*layer->blocks));
+    layer->table = reserve_memory(table_bytes(layer));
+    layer->checked = bitmap_new(layer->layout.table_blocks);
+    if (layer->table)
+        madvise(layer->table, table_bytes(layer), MADV_NOHUGEPAGE);
     if (!metadata->separate_memory) {
         layer->memory_path = layer->path;
         layer->memory_fd = layer->fd;
         layer->memory_offset = SNAPSHOT_MEMORY_OFFSET;
     }
-    return layer->blocks ? 0 : error_no_memory(err);
+    return layer->table && layer->checked ? 0 : error_no_memory(err);
 }
 
 int layer_open(const char *path, struct layer **out, struct vmm_error *err)
@@ -161,8 +145,9 @@ int layer_open(const char *path, struct layer **out, struct vmm_error *err)
     if (!layer)
         return error_no_memory(err);
     layer->memory_fd = -1;
+    pthread_mutex_init(&layer->lock, NULL);
     layer->path = strdup(path);
-    layer->fd = layer->path ? open_regular(path, &size_bytes, err) : error_no_memory(err);
+    layer->fd = layer->path ? host_open_regular(path, &size_bytes, err) : error_no_memory(err);
     ret = layer->fd < 0 ? layer->fd : 0;
     if (!ret && (ret = load(layer, size_bytes, err)))
         error_prefix(err, "%s", path);
@@ -177,9 +162,9 @@ void layer_close(struct layer *layer)
 {
     if (!layer)
         return;
-    for (uint64_t i = 0; layer->blocks && i < layer->layout.table_blocks; i++)
-        free(layer->blocks[i]);
-    free((void *)layer->blocks);
+    if (layer->table)
+        munmap(layer->table, table_bytes(layer));
+    free(layer->checked);
     state_free(layer->sections);
     close_fd(&layer->fd);
     free(layer->path);
@@ -196,30 +181,32 @@ int read_part(const char *path, int fd, void *buffer, size_t length, uint64_t of
     return ret ? error_code(err, ret, "cannot read %s", path) : 0;
 }
 
+/* Threads that race here each read a copy of their own, and only the first puts it in its place. */
 int layer_block(struct layer *layer, uint64_t block, const uint64_t **out, struct vmm_error *err)
 {
-    uint64_t *entries, *earlier = NULL;
-    uint64_t checksum;
+    uint64_t *entries = layer->table + block * TABLE_BLOCK_PAGES, checksum, copy[TABLE_BLOCK_PAGES];
     int ret;
 
-    *out = layer->blocks[block];
     memcpy(&checksum, (const uint8_t *)layer->metadata.directory.data + block * sizeof(checksum),
            sizeof(checksum));
-    if (*out || !checksum)
+    *out = checksum ? entries : NULL;
+    if (!checksum ||
+        __atomic_load_n(&layer->checked[block / 64], __ATOMIC_ACQUIRE) >> block % 64 & 1)
         return 0;
-    entries = malloc(TABLE_BLOCK_BYTES);
-    if (!entries)
-        return error_no_memory(err);
-    ret = read_part(layer->path, layer->fd, entries, TABLE_BLOCK_BYTES,
-                    layer->layout.table_offset + block * TABLE_BLOCK_BYTES, err);
-    if (!ret && format_checksum(entries, TABLE_BLOCK_BYTES, 0) != checksum)
-        ret = error_set(err, EBADMSG,
-                        "%s: damaged: block %" PRIu64 " of its page table fails its checksum",
-                        layer->path, block);
-    if (ret || !atomic_compare_exchange_strong(&layer->blocks[block], &earlier, entries))
-        free(entries);
-    *out = layer->blocks[block];
-    return ret;
+    ret = read_part(layer->path, layer->fd, copy, sizeof(copy),
+                    layer->layout.table_offset + block * sizeof(copy), err);
+    if (ret)
+        return ret;
+    if (format_checksum(copy, sizeof(copy), 0) != checksum)
+        return error_set(err, EBADMSG,
+                         "%s: damaged: block %" PRIu64 " of its page table fails its checksum",
+                         layer->path, block);
+    pthread_mutex_lock(&layer->lock);
+    if (!bitmap_test(layer->checked, block))
+        memcpy(entries, copy, sizeof(copy));
+    bitmap_set(layer->checked, block, 1);
+    pthread_mutex_unlock(&layer->lock);
+    return 0;
 }
 
 static int refuse_page(const struct layer *layer, uint64_t offset, struct vmm_error *err)

@@ -14,7 +14,9 @@ struct layer {
     struct snapshot_metadata metadata;
     struct snapshot_layout layout;
     struct machine_shape shape;
-    uint64_t *_Atomic *blocks; /* of the table, as far as they have been read */
+    uint64_t *table;   /* reserved whole, so that a fault need not allocate */
+    uint64_t *checked; /* by block: it has been read */
+    pthread_mutex_t lock;
 
     /* The flat memory image: in this file, in another, with the embedder, or not given (-1). */
     const char *memory_path;
@@ -23,9 +25,6 @@ struct layer {
     vmm_page_source_fn page_source;
     void *page_source_opaque;
 };
-
-/* Opens a regular file for reading, and nothing else. Returns it or a negative errno. */
-int open_regular(const char *path, uint64_t *size_bytes, struct vmm_error *err);
 
 /* Checks the header and the metadata. Every error here and below names the file. */
 int layer_open(const char *path, struct layer **layer, struct vmm_error *err);

@@ -25,44 +25,60 @@ static int fetch_pages(struct page_source *source, struct page_fetch *fetch, str
 
     if (fetch->demand && lazy->allowance > 0) {
         lazy->allowance -= (int64_t)fetch->count;
-        bitmap_set(lazy->needed, fetch->first, fetch->count);
+        bitmap_set(lazy->heat->hot, fetch->first, fetch->count);
         lazy->faults++;
     }
     return image_read(lazy->image, fetch->first, fetch->count, fetch->data, fetch->zero, err);
+}
+
+static bool is_hole(struct page_source *source, uint64_t first, uint64_t count)
+{
+    struct image *image = CONTAINER_OF(source, struct lazy_source, source)->image;
+    struct extent extent;
+
+    for (uint64_t end = first + count; first < end; first += extent.count)
+        if (image_extent(image, first, end, &extent, NULL) || !extent.zero)
+            return false;
+    return true;
+}
+
+void lazy_put(struct lazy_source *lazy)
+{
+    if (!lazy || --lazy->users)
+        return;
+    image_put(lazy->image);
+    free(lazy->known);
+    free(lazy);
 }
 
 static void release(struct page_source *source)
 {
     struct lazy_source *lazy = CONTAINER_OF(source, struct lazy_source, source);
 
-    image_put(lazy->image);
-    free(lazy->needed);
-    free(lazy->known);
-    free(lazy);
+    lazy->released = true;
+    lazy_put(lazy);
 }
 
-int lazy_attach(struct pager *pager, struct image *image, uint64_t record_pages,
+int lazy_attach(struct guest_memory *memory, struct image *image, uint64_t record_pages,
                 struct lazy_source **out, struct vmm_error *err)
 {
-    struct lazy_source *lazy = calloc(1, sizeof(*lazy));
+    struct lazy_source *lazy = *out = malloc(sizeof(*lazy));
     int ret;
 
     if (!lazy)
         return error_no_memory(err);
-    lazy->source.fetch = fetch_pages;
-    lazy->source.hint = give_hint;
-    lazy->source.release = release;
-    lazy->image = image_get(image);
-    lazy->needed = bitmap_new(pager_layout(pager)->pages);
+    *lazy = (struct lazy_source){
+        {.fetch = fetch_pages, .release = release, .hint = give_hint, .is_hole = is_hole},
+        image_get(image),
+        &memory->heat,
+        .users = 2};
     lazy->allowance = (int64_t)record_pages;
     /* The pager decides how far to read ahead. */
     for (unsigned i = 0; i < image->depth; i++)
         if (image->layers[i]->memory_fd >= 0)
             posix_fadvise(image->layers[i]->memory_fd, 0, 0, POSIX_FADV_RANDOM);
-    ret = lazy->needed ? pager_attach(pager, &lazy->source, NULL, err) : error_no_memory(err);
+    ret = pager_attach(memory->pager, &lazy->source, NULL, err);
     if (ret)
         release(&lazy->source);
-    else
-        *out = lazy;
     return ret;
 }

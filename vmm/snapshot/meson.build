@@ -1,3 +1,3 @@
 lib_sources += files('bulk.c', 'format.c', 'handler.c', 'history.c', 'image.c', 'inspect.c',
   'layer.c', 'lazy.c', 'parallel.c', 'prefetch.c', 'record.c', 'restore.c', 'save.c',
-  'staged.c', 'writer.c')
+  'spool.c', 'staged.c', 'writer.c')

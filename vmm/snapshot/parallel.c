@@ -2,16 +2,13 @@
 
 #include <sched.h>
 #include <stdatomic.h>
-#include <stdlib.h>
 
 #include "vmm/base/util.h"
-
-/* Beyond this, one file's lock or its disk is the limit. */
-#define MAX_THREADS 4
 
 struct shared {
     const struct parallel_work *work;
     _Atomic uint64_t next;
+    atomic_uint started;
     atomic_bool failed;
     struct vmm_error error; /* written by whoever sets `failed` */
 };
@@ -35,10 +32,9 @@ static void worker_main(void *opaque)
 {
     struct shared *shared = opaque;
     const struct parallel_work *work = shared->work;
-    size_t page_bytes = host_page_bytes();
-    uint8_t *buffer = aligned_alloc(page_bytes, align_up(work->buffer_bytes + 1, page_bytes));
+    unsigned thread = shared->started++;
     struct vmm_error error;
-    int ret = buffer ? 0 : error_no_memory(&error);
+    int ret = 0;
 
     while (!ret && !shared->failed) {
         uint64_t first = atomic_fetch_add(&shared->next, work->chunk_pages);
@@ -46,11 +42,10 @@ static void worker_main(void *opaque)
         if (first >= work->pages)
             break;
         ret = work->run(work->opaque, first, min_u64(work->chunk_pages, work->pages - first),
-                        buffer, &error);
+                        thread, &error);
     }
     if (ret)
         fail(shared, &error);
-    free(buffer);
 }
 
 int parallel_run(const struct parallel_work *work, struct vmm_error *err)

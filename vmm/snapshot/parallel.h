@@ -3,12 +3,14 @@
 
 #include "vmm/base/thread.h"
 
+/* Beyond this, one file's lock or its disk is the limit. */
+#define MAX_THREADS 4
+
 struct parallel_work {
     const struct spawner *spawner;
     unsigned threads;
     uint64_t pages, chunk_pages;
-    size_t buffer_bytes; /* of each thread's own buffer; may be 0 */
-    int (*run)(void *opaque, uint64_t first, uint64_t count, uint8_t *buffer,
+    int (*run)(void *opaque, uint64_t first, uint64_t count, unsigned thread,
                struct vmm_error *err);
     void *opaque;
 };

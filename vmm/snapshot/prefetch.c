@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "vmm/base/bitmap.h"
+#include "vmm/base/host.h"
 #include "vmm/snapshot/bulk.h"
 #include "vmm/snapshot/record.h"
 
@@ -37,7 +38,7 @@ uint64_t prefetch_limit_pages(const struct pager_layout *layout)
 /* What this guest waited for comes first, so that a record that has gone stale is replaced. */
 static int update_record(struct prefetcher *prefetcher, struct vmm_error *err)
 {
-    const struct pager_layout *layout = &prefetcher->machine->memory->layout;
+    const struct pager_layout *layout = &machine_memory(prefetcher->machine)->layout;
     uint64_t limit = prefetch_limit_pages(layout), count, missed = 0;
     const uint64_t *known = prefetcher->lazy->known;
     uint64_t *set = bitmap_new(layout->pages);
@@ -45,7 +46,7 @@ static int update_record(struct prefetcher *prefetcher, struct vmm_error *err)
 
     if (!set)
         return error_no_memory(err);
-    bitmap_or(set, prefetcher->lazy->needed, layout->pages);
+    bitmap_or(set, prefetcher->lazy->heat->hot, layout->pages);
     count = bitmap_count(set, 0, layout->pages);
     for (uint64_t i = 0; i < bitmap_words(layout->pages); i++) {
         missed += (uint64_t)__builtin_popcountll(set[i] & ~known[i]);
@@ -73,22 +74,27 @@ static bool rest(struct prefetcher *prefetcher)
     return !prefetcher->stop;
 }
 
-static int keep_record(struct prefetcher *prefetcher, struct vmm_error *err)
+static void keep_record(struct prefetcher *prefetcher)
 {
+    struct lazy_source *lazy = prefetcher->lazy;
+    bool going = true, storing = lazy->known && record_can_store(prefetcher->path);
     uint64_t recorded_faults = 0;
-    bool going = true;
-    int ret = 0;
+    struct vmm_error error;
 
-    for (unsigned run_ms = 0; going && !ret && run_ms < RECORDING_MS;) {
-        going = rest(prefetcher);
+    lazy->allowance = storing ? lazy->allowance : 0;
+    for (unsigned run_ms = 0; going && run_ms < RECORDING_MS;) {
+        going = rest(prefetcher) && !lazy->released;
         if (machine_state(prefetcher->machine) != VMM_STATE_PAUSED)
             run_ms += STORE_INTERVAL_MS;
-        if (prefetcher->lazy->faults != recorded_faults) {
-            recorded_faults = prefetcher->lazy->faults;
-            ret = update_record(prefetcher, err);
-        }
+        if (!storing || lazy->faults == recorded_faults)
+            continue;
+        recorded_faults = lazy->faults;
+        storing = !update_record(prefetcher, &error);
+        if (!storing)
+            log_debug(machine_log(prefetcher->machine), "the working set is not recorded: %s",
+                      error.message);
     }
-    return ret;
+    lazy->allowance = 0;
 }
 
 static void prefetcher_main(void *opaque)
@@ -99,14 +105,18 @@ static void prefetcher_main(void *opaque)
     uint64_t *found = record_load(prefetcher->layer, prefetcher->path);
     struct vmm_error error;
 
-    lazy->known = found ? found : bitmap_new(machine->memory->layout.pages);
-    if (found &&
-        bulk_install(machine->memory->pager, lazy->image, found, &prefetcher->stop, &error) &&
+    lazy->known = found ? found : bitmap_new(machine_memory(machine)->layout.pages);
+    if (((found && bulk_install(machine_memory(machine)->pager, &lazy->source, lazy->image, found,
+                                &prefetcher->stop, &error)) ||
+         pager_finish(machine_memory(machine)->pager, &lazy->source, &error)) &&
         machine_state(machine) != VMM_STATE_EXITED)
-        log_warning(&machine->log, "prefetch has stopped: %s", error.message);
-    if (lazy->known && record_can_store(prefetcher->path) && keep_record(prefetcher, &error))
-        log_debug(&machine->log, "the working set is not recorded: %s", error.message);
-    lazy->allowance = 0;
+        log_warning(machine_log(machine), "prefetch has stopped: %s", error.message);
+    keep_record(prefetcher);
+    /* A VM that is aged or limited is meant to stay small, and a snapshot is as good as a cold
+     * store. */
+    while (!machine_keeper(machine) && !lazy->released && rest(prefetcher))
+        lazy->source.pull = host_has_memory_to_spare();
+    lazy_put(lazy);
 }
 
 struct prefetcher *prefetcher_start(struct machine *machine, struct lazy_source *lazy)
@@ -120,11 +130,13 @@ struct prefetcher *prefetcher_start(struct machine *machine, struct lazy_source 
     prefetcher->layer = lazy->image->layers[0];
     pthread_mutex_init(&prefetcher->lock, NULL);
     pthread_cond_init(&prefetcher->stopping, NULL);
+    lazy->users++;
     if (realpath(prefetcher->layer->path, prefetcher->path) &&
-        !thread_start(&prefetcher->thread, &machine->spawner, THREAD_CONTROL, "vmm-prefetch",
+        !thread_start(&prefetcher->thread, machine_spawner(machine), THREAD_CONTROL, "vmm-prefetch",
                       prefetcher_main, prefetcher, NULL))
         return prefetcher;
     lazy->allowance = 0;
+    lazy_put(lazy);
     free(prefetcher);
     return NULL;
 }

@@ -1,6 +1,7 @@
 /*
- * The thread that follows a lazy restore: it fetches the pages that the record names, and then
- * adds those that the guest still had to wait for. None of its failures harms the guest.
+ * The thread that follows a lazy restore: it fetches the pages that the record names, adds
+ * those that the guest still had to wait for, and then has the pager load the rest.
+ * None of its failures harms the guest.
  */
 #pragma once
 

@@ -6,6 +6,7 @@
 
 #include "vmm/base/bitmap.h"
 #include "vmm/base/file.h"
+#include "vmm/base/host.h"
 #include "vmm/snapshot/staged.h"
 
 #define MAGIC  "VMMWSET1"
@@ -87,7 +88,7 @@ uint64_t *record_load(const struct layer *layer, const char *path)
     int fd;
 
     snprintf(beside, sizeof(beside), "%s" SUFFIX, path);
-    fd = open_regular(beside, &size_bytes, NULL);
+    fd = host_open_regular(beside, &size_bytes, NULL);
     if (fd >= 0)
         set = read_at(fd, 0, &layer->metadata);
     close_fd(&fd);

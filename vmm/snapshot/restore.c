@@ -13,9 +13,9 @@ struct restore {
     const struct layer *mapped; /* whose pages are in memory without being copied */
 };
 
-static int copy_extent(struct guest_memory *memory, const struct extent *extent,
-                       struct vmm_error *err)
+static int copy_extent(struct machine *machine, const struct extent *extent, struct vmm_error *err)
 {
+    struct guest_memory *memory = machine_memory(machine);
     uint8_t *host = memory->layout.base + extent->first * memory->layout.page_bytes;
     int ret;
 
@@ -24,6 +24,10 @@ static int copy_extent(struct guest_memory *memory, const struct extent *extent,
         ret = pager_discard(memory->pager, extent->first, extent->count);
         return ret ? error_code(err, ret, "cannot clear guest memory") : 0;
     }
+    ret = keeper_make_room(machine_keeper(machine), extent->count * memory->layout.page_bytes, true,
+                           err);
+    if (ret)
+        return ret;
     ret = pager_hold(memory->pager, extent->first, extent->count);
     if (ret)
         return error_code(err, ret, "cannot fill guest memory");
@@ -35,30 +39,30 @@ static int copy_extent(struct guest_memory *memory, const struct extent *extent,
     return ret;
 }
 
-static int copy_chunk(void *opaque, uint64_t first, uint64_t count, uint8_t *buffer,
+static int copy_chunk(void *opaque, uint64_t first, uint64_t count, unsigned thread,
                       struct vmm_error *err)
 {
     struct restore *restore = opaque;
     struct extent extent;
     int ret = 0;
 
-    (void)buffer;
+    (void)thread;
     if (machine_state(restore->machine) == VMM_STATE_EXITED)
         return error_set(err, ECANCELED, "the VM was stopped before it started");
     for (uint64_t end = first + count; first < end && !ret; first += extent.count) {
         ret = image_extent(restore->image, first, end, &extent, err);
         if (!ret && (restore->mapped ? extent.layer != restore->mapped : !extent.zero))
-            ret = copy_extent(restore->machine->memory, &extent, err);
+            ret = copy_extent(restore->machine, &extent, err);
     }
     return ret;
 }
 
 static int copy_memory(struct restore *restore, struct vmm_error *err)
 {
-    const struct pager_layout *layout = &restore->machine->memory->layout;
+    const struct pager_layout *layout = &machine_memory(restore->machine)->layout;
     struct parallel_work work = {
-        .spawner = &restore->machine->spawner,
-        .threads = parallel_threads(),
+        .spawner = machine_spawner(restore->machine),
+        .threads = machine_config(restore->machine)->memory_limit_bytes ? 1 : parallel_threads(),
         .pages = layout->pages,
         .chunk_pages = layout->huge_pages,
         .run = copy_chunk,
@@ -72,8 +76,8 @@ static int copy_memory(struct restore *restore, struct vmm_error *err)
 static int map_memory(struct restore *restore, struct vmm_error *err)
 {
     const struct layer *root = image_root(restore->image);
-    int ret =
-        pager_map_file(restore->machine->memory->pager, root->memory_fd, root->memory_offset, err);
+    int ret = pager_map_file(machine_memory(restore->machine)->pager, root->memory_fd,
+                             root->memory_offset, err);
 
     restore->mapped = root;
     return ret || restore->image->depth == 1 ? ret : copy_memory(restore, err);
@@ -82,7 +86,7 @@ static int map_memory(struct restore *restore, struct vmm_error *err)
 static int attach_memory(struct restore *restore, struct vmm_error *err)
 {
     const struct vmm_restore *options = restore->options;
-    struct guest_memory *memory = restore->machine->memory;
+    struct guest_memory *memory = machine_memory(restore->machine);
 
     if (options->uffd_socket)
         return handler_connect(restore->machine, options->uffd_socket, &restore->history->handler,
@@ -91,7 +95,7 @@ static int attach_memory(struct restore *restore, struct vmm_error *err)
         return map_memory(restore, err);
     if (options->load == VMM_LOAD_EAGER)
         return copy_memory(restore, err);
-    return lazy_attach(memory->pager, restore->image,
+    return lazy_attach(memory, restore->image,
                        options->no_prefetch ? 0 : prefetch_limit_pages(&memory->layout),
                        &restore->lazy, err);
 }
@@ -129,13 +133,17 @@ static int start(struct restore *restore, struct vmm_error *err)
     ret = machine_start(restore->machine, restore->options->paused, err);
     if (!ret && restore->lazy && !restore->options->no_prefetch)
         history->prefetcher = prefetcher_start(restore->machine, restore->lazy);
+    /* If this fails, the snapshot merely stays in use. */
+    if (!ret && restore->lazy && !history->prefetcher)
+        pager_finish(machine_memory(restore->machine)->pager, &restore->lazy->source, NULL);
     return ret;
 }
 
-static int check_options(const struct machine *machine, const struct vmm_restore *options,
+static int check_options(struct machine *machine, const struct vmm_restore *options,
                          struct vmm_error *err)
 {
-    enum vmm_backend backend = machine->config.backend;
+    static const unsigned needs[] = {
+        [VMM_LOAD_LAZY] = CAN_FETCH, [VMM_LOAD_MAP] = CAN_MAP, [VMM_LOAD_EAGER] = 0};
 
     if (!options->path)
         return error_set(err, EINVAL, "give the path of a snapshot");
@@ -148,13 +156,8 @@ static int check_options(const struct machine *machine, const struct vmm_restore
         return error_set(err, EINVAL, "an outside page-fault handler can only load lazily");
     if (options->page_source && options->load == VMM_LOAD_MAP)
         return error_set(err, EINVAL, "a page source cannot be mapped; load it lazily or eagerly");
-    if (options->load == VMM_LOAD_MAP &&
-        (backend == VMM_BACKEND_MEMFD || backend == VMM_BACKEND_HUGETLB))
-        return error_set(err, EINVAL,
-                         "a mapped snapshot is its own memory backend; load it lazily or eagerly");
-    if (machine->paging.exits && (options->uffd_socket || options->load == VMM_LOAD_MAP))
-        return error_set(err, EINVAL, "exit mode applies only to a lazy load or an eager one");
-    return 0;
+    return machine_require(machine, options->uffd_socket ? CAN_DELEGATE : needs[options->load],
+                           err);
 }
 
 int snapshot_restore(struct snapshot_history *history, const struct vmm_restore *options,
@@ -176,6 +179,7 @@ int snapshot_restore(struct snapshot_history *history, const struct vmm_restore 
         machine_wait(restore.machine, 0, NULL, &error);
         ret = error_copy(err, &error);
     }
+    lazy_put(restore.lazy);
     image_put(restore.image);
     return ret;
 }

@@ -3,10 +3,13 @@
 #include <sys/stat.h>
 
 #include "vmm/base/bitmap.h"
+#include "vmm/base/host.h"
 #include "vmm/machine/job.h"
 #include "vmm/snapshot/history.h"
 #include "vmm/snapshot/parallel.h"
-#include "vmm/snapshot/writer.h"
+#include "vmm/snapshot/spool.h"
+
+#define SPOOL_SHARE 8 /* of guest memory */
 
 struct save {
     struct snapshot_history *history;
@@ -16,6 +19,9 @@ struct save {
 
     struct image *base;
     struct writer writer;
+    struct page_sink sink; /* for pages that are about to change */
+    struct spool spool;
+    struct page_walker *walkers[MAX_THREADS];
     struct state *shape, *state;
     uint64_t *wanted; /* the pages that may differ from the base; NULL means all */
     uint64_t *taken;  /* moved out of history->changed, and owed to it after a failure */
@@ -36,52 +42,41 @@ static int check_stop(const struct save *save, struct vmm_error *err)
     return reason ? error_set(err, reason, "the VM exited before its snapshot was complete") : 0;
 }
 
-/* Gives the writer pages of a stopped guest, and brings none back that is absent or evicted. */
-static int copy_stopped(struct save *save, uint64_t first, uint64_t end, uint8_t *buffer,
-                        struct vmm_error *err)
+static int save_early(struct page_sink *sink, uint64_t first, uint64_t count, const uint8_t *data,
+                      struct vmm_error *err)
 {
-    struct guest_memory *memory = save->machine->memory;
-    struct page_sink *sink = &save->writer.sink;
-    int ret = 0;
+    struct save *save = CONTAINER_OF(sink, struct save, sink);
+    int ret = keeper_make_room(machine_keeper(save->machine), data ? count * host_page_bytes() : 0,
+                               false, err);
 
-    for (uint64_t count; first < end && !ret; first += count) {
-        enum page_kind kind;
-
-        count = pager_classify(memory->pager, first, end - first, &kind);
-        if (kind == PAGE_ZERO) {
-            ret = sink->save(sink, first, count, NULL, err);
-        } else if (kind == PAGE_ELSEWHERE) {
-            ret = pager_read(memory->pager, first, count, buffer, err);
-            ret = ret ? ret : sink->save(sink, first, count, buffer, err);
-        } else if ((ret = pager_hold(memory->pager, first, count))) {
-            ret = error_code(err, ret, "cannot read guest memory");
-        } else {
-            ret = sink->save(sink, first, count,
-                             memory->layout.base + first * memory->layout.page_bytes, err);
-            pager_release(memory->pager, first, count);
-        }
-    }
-    return ret;
+    if (ret || (data && spool_put(&save->spool, first, count, data)))
+        return ret;
+    return writer_save(&save->writer, first, count, data, err);
 }
 
-static int save_chunk(void *opaque, uint64_t first, uint64_t count, uint8_t *buffer,
+static int save_chunk(void *opaque, uint64_t first, uint64_t count, unsigned thread,
                       struct vmm_error *err)
 {
     struct save *save = opaque;
-    uint64_t end = first + count;
-    int ret = check_stop(save, err);
+    struct keeper *keeper = machine_keeper(save->machine);
+    const struct page_run *runs = NULL;
+    int run_count = 0, ret = check_stop(save, err);
 
-    if (ret)
-        return ret;
-    if (save->live)
-        ret = pager_capture_flush(save->machine->memory->pager, first, count, err);
-    else if (!save->wanted)
-        ret = copy_stopped(save, first, end, buffer, err);
-    else
-        for (uint64_t at = first, run; !ret && (run = bitmap_next_run(save->wanted, &at, end));
-             at += run)
-            ret = copy_stopped(save, at, at + run, buffer, err);
-    if (!save->guest_waits)
+    if (!ret)
+        ret = spool_drain(&save->spool, &save->writer, err);
+    /* For a copy of the pages, and for another in the file. */
+    if (!ret)
+        ret = keeper_make_room(keeper, 2 * count * host_page_bytes(), true, err);
+    if (!ret &&
+        (run_count = pager_walk(save->walkers[thread], first, count,
+                                save->wanted ? save->wanted + first / 64 : NULL, &runs, err)) < 0)
+        ret = run_count;
+    for (int i = 0; !ret && i < run_count; i++)
+        ret = writer_save(&save->writer, runs[i].first, runs[i].count, runs[i].data, err);
+    pager_walk_end(save->walkers[thread]);
+    if (!ret && keeper && keeper->limit_bytes)
+        ret = writer_write_through(&save->writer, first, count, err);
+    else if (!save->guest_waits)
         writer_write_behind(&save->writer, first, count);
     save->done_pages += count;
     return ret;
@@ -89,19 +84,18 @@ static int save_chunk(void *opaque, uint64_t first, uint64_t count, uint8_t *buf
 
 static int save_memory(struct save *save, struct vmm_error *err)
 {
-    const struct pager_layout *layout = &save->machine->memory->layout;
-    struct parallel_work work = {
-        .spawner = &save->machine->spawner,
-        /* A running guest keeps half of the CPUs. */
-        .threads = save->live ? (parallel_threads() + 1) / 2 : parallel_threads(),
-        .pages = layout->pages,
-        .chunk_pages = layout->huge_pages,
-        .buffer_bytes = save->live ? 0 : layout->huge_pages * layout->page_bytes,
-        .run = save_chunk,
-        .opaque = save,
-    };
+    struct guest_memory *memory = machine_memory(save->machine);
+    /* A running guest keeps half of the CPUs, and one under a limit as much memory as it can. */
+    unsigned threads = machine_config(save->machine)->memory_limit_bytes ? 1
+                       : save->live ? (parallel_threads() + 1) / 2
+                                    : parallel_threads();
+    struct parallel_work work = {machine_spawner(save->machine), threads,    memory->layout.pages,
+                                 memory->layout.huge_pages,      save_chunk, save};
+    int ret = 0;
 
-    return parallel_run(&work, err);
+    for (unsigned i = 0; !ret && i < threads; i++)
+        ret = pager_walker_create(memory->pager, save->live, &save->walkers[i], err);
+    return ret ? ret : parallel_run(&work, err);
 }
 
 static bool base_is(const struct save *save, const struct snapshot_id *id)
@@ -116,7 +110,7 @@ static bool base_is(const struct save *save, const struct snapshot_id *id)
 static int choose_pages(struct save *save, struct vmm_error *err)
 {
     struct snapshot_history *history = save->history;
-    struct guest_memory *memory = save->machine->memory;
+    struct guest_memory *memory = machine_memory(save->machine);
     uint64_t pages = memory->layout.pages;
     bool follows = base_is(save, &history->latest);
 
@@ -155,9 +149,9 @@ static bool prepare_live(struct save *save)
 
     if (save->pause || machine_state(machine) != VMM_STATE_RUNNING)
         return false;
-    if (!pager_capture_prepare(machine->memory->pager, &why))
+    if (!pager_capture_prepare(machine_memory(machine)->pager, &why))
         return true;
-    log_warning(&machine->log, "the VM pauses for the whole snapshot: %s", why.message);
+    log_warning(machine_log(machine), "the VM pauses for the whole snapshot: %s", why.message);
     return false;
 }
 
@@ -174,7 +168,7 @@ static int save_instant(struct vmm_job *job, struct save *save, struct vmm_error
     if (!ret)
         ret = choose_pages(save, err);
     if (!ret && save->live) {
-        ret = pager_capture_begin(machine->memory->pager, save->wanted, &save->writer.sink, err);
+        ret = pager_capture_begin(machine_memory(machine)->pager, save->wanted, &save->sink, err);
     } else if (!ret) {
         job_set_phase(job, "writing");
         save->guest_waits = machine_state(machine) == VMM_STATE_RUNNING;
@@ -187,9 +181,14 @@ static int save_instant(struct vmm_job *job, struct save *save, struct vmm_error
 
 static int capture(struct vmm_job *job, struct save *save, struct vmm_error *err)
 {
+    const struct guest_memory *memory = machine_memory(save->machine);
+    const struct pager_layout *layout = &memory->layout;
     int ended, ret;
 
     save->live = prepare_live(save);
+    if (save->live && host_has_memory_to_spare())
+        spool_open(&save->spool, memory->size_bytes / SPOOL_SHARE, layout->page_bytes,
+                   layout->pmd_pages * layout->page_bytes);
     job_set_phase(job, "pausing");
     ret = save_instant(job, save, err);
     if (!save->live)
@@ -197,7 +196,10 @@ static int capture(struct vmm_job *job, struct save *save, struct vmm_error *err
     job_set_phase(job, "writing");
     if (!ret)
         ret = save_memory(save, err);
-    ended = pager_capture_end(save->machine->memory->pager, ret ? NULL : err);
+    ended = pager_capture_end(memory->pager, ret ? NULL : err);
+    if (!ret && !ended)
+        ret = spool_drain(&save->spool, &save->writer, err);
+    spool_close(&save->spool);
     return ret ? ret : ended;
 }
 
@@ -223,7 +225,7 @@ static int check_not_a_disk(struct save *save, const char *path, struct vmm_erro
     int ret = 0;
 
     if (path && stat(path, &search.target) == 0)
-        ret = devices_list(save->machine->devices, compare_disk, &search, err);
+        ret = machine_list_devices(save->machine, compare_disk, &search, err);
     if (!ret && search.found)
         return error_set(err, EINVAL, "%s is one of the VM's disks; choose another path", path);
     return ret;
@@ -232,7 +234,7 @@ static int check_not_a_disk(struct save *save, const char *path, struct vmm_erro
 static int prepare(struct save *save, struct vmm_error *err)
 {
     struct snapshot_history *history = save->history;
-    struct guest_memory *memory = save->machine->memory;
+    struct guest_memory *memory = machine_memory(save->machine);
     struct writer_config config = {
         .path = save->path,
         .memory_path = save->memory_path,
@@ -263,7 +265,7 @@ static int prepare(struct save *save, struct vmm_error *err)
 static void update_history(struct save *save, bool saved, struct image *flat)
 {
     struct snapshot_history *history = save->history;
-    struct guest_memory *memory = save->machine->memory;
+    struct guest_memory *memory = machine_memory(save->machine);
 
     if (saved ? !base_is(save, &history->latest) : !save->was_logging)
         dirty_close(&memory->dirty, &history->changed);
@@ -286,8 +288,8 @@ static int run(struct vmm_job *job, void *context, struct vmm_error *err)
         ret = check_stop(save, err);
     if (!ret) {
         job_set_phase(job, "syncing");
-        ret =
-            writer_finish(&save->writer, save->shape, save->state, save->machine->memory->hot, err);
+        ret = writer_finish(&save->writer, save->shape, save->state,
+                            heat_working_set(&machine_memory(save->machine)->heat), err);
     }
     /* With all of memory written, the guest's exit is no reason to throw the snapshot away. */
     if (!ret && save->stop == ECANCELED)
@@ -318,7 +320,7 @@ static void abort_save(void *context)
 static void get_status(void *context, struct vmm_job_status *status)
 {
     struct save *save = context;
-    const struct guest_memory *memory = save->machine->memory;
+    const struct guest_memory *memory = machine_memory(save->machine);
 
     status->total_bytes = memory->size_bytes;
     status->done_bytes = save->done_pages * memory->layout.page_bytes;
@@ -331,6 +333,8 @@ static void destroy(void *context)
 {
     struct save *save = context;
 
+    for (int i = 0; i < MAX_THREADS; i++)
+        pager_walker_destroy(save->walkers[i]);
     writer_close(&save->writer);
     image_put(save->base);
     state_free(save->shape);
@@ -379,6 +383,7 @@ int snapshot_start(struct snapshot_history *history, const struct vmm_snapshot *
         return error_no_memory(err);
     save->history = history;
     save->machine = history->machine;
+    save->sink.save = save_early;
     save->pause = options->pause;
     save->memory_diff = options->memory_diff;
     save->shape = state_new();

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
 #define FD_PATH_BYTES 32
@@ -39,7 +40,7 @@ static int open_folder(struct staged_file *file, const char *path, struct vmm_er
         (size_t)snprintf(file->path, sizeof(file->path), "%s/%s", folder[1] ? folder : "", name) >=
             sizeof(file->path))
         return error_code(err, *name ? ENAMETOOLONG : EINVAL, "cannot write '%s'", path);
-    file->folder_fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    file->folder_fd = host_open_path(folder, O_RDONLY | O_DIRECTORY);
     return file->folder_fd < 0 ? error_errno(err, "cannot write %s", path) : 0;
 }
 
@@ -58,14 +59,13 @@ int staged_open(struct staged_file *file, const char *path, bool follow, struct 
         return ret;
 
     /* A file with no name leaves nothing behind in a crash, but takes /proc to link. */
-    file->fd = openat(file->folder_fd, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    file->fd = host_open_in(file->folder_fd, ".", O_TMPFILE | O_RDWR);
     name_fd(file->fd, link);
     if (file->fd >= 0 && access(link, F_OK) == 0)
         return 0;
     close_fd(&file->fd);
     pick_temporary_name(file);
-    file->fd =
-        openat(file->folder_fd, file->temporary, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+    file->fd = host_open_in(file->folder_fd, file->temporary, O_CREAT | O_EXCL | O_RDWR);
     if (file->fd >= 0)
         return 0;
     file->temporary[0] = '\0';

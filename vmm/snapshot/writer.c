@@ -9,6 +9,7 @@
 
 #include "vmm/base/bitmap.h"
 #include "vmm/base/file.h"
+#include "vmm/base/host.h"
 #include "vmm/snapshot/record.h"
 
 static int write_failed(const struct staged_file *file, int code, struct vmm_error *err)
@@ -63,10 +64,9 @@ static int save_block(struct writer *writer, uint64_t first, uint64_t count, con
     return ret;
 }
 
-static int save_pages(struct page_sink *sink, uint64_t first, uint64_t count, const uint8_t *data,
-                      struct vmm_error *err)
+int writer_save(struct writer *writer, uint64_t first, uint64_t count, const uint8_t *data,
+                struct vmm_error *err)
 {
-    struct writer *writer = CONTAINER_OF(sink, struct writer, sink);
     int ret = 0;
 
     if (!data && !writer->base)
@@ -77,13 +77,29 @@ static int save_pages(struct page_sink *sink, uint64_t first, uint64_t count, co
     return ret;
 }
 
+/* A failure shows in the fsync at the end. */
 void writer_write_behind(struct writer *writer, uint64_t first, uint64_t count)
 {
     size_t page_bytes = writer->metadata.page_bytes;
 
-    /* A failure shows in the fsync at the end. */
     sync_file_range(writer->memory->fd, (off_t)(writer->memory_offset + first * page_bytes),
                     (off_t)(count * page_bytes), SYNC_FILE_RANGE_WRITE);
+}
+
+/* Waiting uses up the kernel's one report of a failure, so that is passed on. */
+int writer_write_through(struct writer *writer, uint64_t first, uint64_t count,
+                         struct vmm_error *err)
+{
+    size_t page_bytes = writer->metadata.page_bytes;
+    off_t start = (off_t)(writer->memory_offset + first * page_bytes),
+          length = (off_t)(count * page_bytes);
+
+    if (sync_file_range(writer->memory->fd, start, length,
+                        SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE |
+                            SYNC_FILE_RANGE_WAIT_AFTER))
+        return write_failed(writer->memory, errno, err);
+    posix_fadvise(writer->memory->fd, start, length, POSIX_FADV_DONTNEED);
+    return 0;
 }
 
 static int copy_data(int from, int to)
@@ -113,7 +129,7 @@ static int start_flat_diff(struct writer *writer, struct vmm_error *err)
 
     if (ret)
         return ret;
-    fd = open_regular(writer->memory->path, &size_bytes, err);
+    fd = host_open_regular(writer->memory->path, &size_bytes, err);
     if (fd < 0)
         return fd == -ENOENT ? 0 : fd;
     if (size_bytes == format_layout(&writer->metadata).memory_bytes)
@@ -170,7 +186,6 @@ int writer_open(struct writer *writer, const struct writer_config *config, struc
         (base->metadata.pages != config->pages || base->metadata.page_bytes != config->page_bytes))
         return error_set(err, EINVAL, "%s is the wrong base: its memory has another size",
                          base->path);
-    writer->sink.save = save_pages;
     writer->base = config->base;
     metadata->page_bytes = config->page_bytes;
     metadata->pages = config->pages;

@@ -1,4 +1,4 @@
-/* Writes one snapshot. Any thread may use `sink`; the rest is for one control thread. */
+/* Writes one snapshot. One control thread makes the calls, unless one says otherwise. */
 #pragma once
 
 #include "vmm/snapshot/image.h"
@@ -18,7 +18,6 @@ struct writer_config {
 
 /* Starts zeroed. */
 struct writer {
-    struct page_sink sink; /* takes each page at most once; one that it never gets is unchanged */
     struct snapshot_metadata metadata;
     _Atomic uint64_t stored_pages;
 
@@ -31,8 +30,16 @@ struct writer {
 
 int writer_open(struct writer *writer, const struct writer_config *config, struct vmm_error *err);
 
+/* Any thread. Takes each page at most once; one that it never gets is unchanged. NULL is zeros. */
+int writer_save(struct writer *writer, uint64_t first, uint64_t count, const uint8_t *data,
+                struct vmm_error *err);
+
 /* Any thread. Starts sending a range to the disk, so that less is left for the end. */
 void writer_write_behind(struct writer *writer, uint64_t first, uint64_t count);
+
+/* The same, but it waits, and leaves none of the range in memory. */
+int writer_write_through(struct writer *writer, uint64_t first, uint64_t count,
+                         struct vmm_error *err);
 
 /* Writes the rest and waits for the disk. `hot` is the prefetch record, or NULL. */
 int writer_finish(struct writer *writer, struct state *shape, struct state *state,

@@ -1,10 +1,8 @@
 #include "vmm/stress/stress.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
 
-#include "vmm/base/file.h"
+#include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
 #define DEFAULT_BYTES_PER_VCPU GIB
@@ -13,16 +11,24 @@
 #define DEFAULT_DURATION_MS    2000
 #define MAX_DURATION_MS        3600000
 
-/* 0 if it is unknown. */
-static uint64_t available_bytes(void)
+enum vmm_backend stress_backend(const struct vmm_stress *options)
 {
-    static const char key[] = "MemAvailable:";
-    char text[1024];
+    static const enum vmm_backend backends[] = {
+        [VMM_STRESS_ANON] = VMM_BACKEND_DEFAULT, /* so that the ager may choose */
+        [VMM_STRESS_ANON_THP] = VMM_BACKEND_ANON,
+        [VMM_STRESS_SHMEM] = VMM_BACKEND_MEMFD,
+        [VMM_STRESS_HUGETLB] = VMM_BACKEND_HUGETLB,
+    };
 
-    if (read_text_file("/proc/meminfo", text, sizeof(text)) < 0)
-        return 0;
-    const char *line = strstr(text, key);
-    return line ? strtoull(line + strlen(key), NULL, 10) * KIB : 0;
+    return backends[options->backing];
+}
+
+static bool backing_can(const struct vmm_stress *options, unsigned needs)
+{
+    enum vmm_backend backend = stress_backend(options);
+
+    return !backing_choose(backend ? backend : VMM_BACKEND_ANON, needs, NULL,
+                           &(enum pager_backing){0}, NULL);
 }
 
 static int check_size(const struct vmm_stress *options, struct vmm_error *err)
@@ -40,7 +46,7 @@ static int check_size(const struct vmm_stress *options, struct vmm_error *err)
                          MACHINE_MAX_MEMORY_BYTES / 2 / GIB);
 
     /* All of it is verified in the end, so going on would only wake the OOM killer. */
-    uint64_t available = available_bytes();
+    uint64_t available = host_memory_bytes("MemAvailable:");
     if (options->backing != VMM_STRESS_HUGETLB && available &&
         stress_span_bytes(options) > available)
         return error_set(err, ENOMEM,
@@ -59,8 +65,7 @@ static int check_arrangement(const struct vmm_stress *options, struct vmm_error 
     if ((uint64_t)options->queues * options->readers > MAX_HANDLER_THREADS)
         return error_set(err, EINVAL, "queues times readers (-r) must be at most %d",
                          MAX_HANDLER_THREADS);
-    if (options->mode == VMM_STRESS_MINOR && options->backing != VMM_STRESS_SHMEM &&
-        options->backing != VMM_STRESS_HUGETLB)
+    if (options->mode == VMM_STRESS_MINOR && !backing_can(options, CAN_PREFILL))
         return error_set(err, EINVAL,
                          "MINOR faults need shared memory; use -s shmem or -s shared_hugetlb");
     if (options->delay_us > MAX_DELAY_US)
@@ -80,8 +85,8 @@ static int check_aging(struct vmm_stress *options, struct vmm_error *err)
         options->faults == VMM_FAULTS_EXIT)
         return error_set(err, EINVAL,
                          "--aging runs over resident memory; leave out -d, -u and --faults");
-    if (options->backing == VMM_STRESS_HUGETLB)
-        return error_set(err, EINVAL, "hugetlb pages cannot be aged; choose another backing (-s)");
+    if (!backing_can(options, CAN_LIMIT))
+        return error_set(err, EINVAL, "those pages cannot be aged; choose another backing (-s)");
     if (options->duration_ms > MAX_DURATION_MS || options->aging_period_ms > MAX_DURATION_MS)
         return error_set(err, EINVAL, "--duration and --period can be an hour at most");
     if (!options->duration_ms)

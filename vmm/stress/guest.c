@@ -8,7 +8,7 @@
 #include <sys/socket.h>
 
 #include "vmm/base/util.h"
-#include "vmm/core/arch.h"
+#include "vmm/machine/guest.h"
 #include "vmm/stress/stress.h"
 
 /* Enough for the guest's own code, tables and stacks with any number of vCPUs. */
@@ -27,12 +27,6 @@ uint64_t stress_gpa_of(const struct memory_region *regions, uint64_t offset)
 int stress_guest_create(struct stress_guest *guest, const struct vmm_stress *options,
                         struct vmm_error *err)
 {
-    static const enum pager_backing backings[] = {
-        [VMM_STRESS_ANON] = PAGER_ANON,
-        [VMM_STRESS_ANON_THP] = PAGER_ANON_THP,
-        [VMM_STRESS_SHMEM] = PAGER_MEMFD,
-        [VMM_STRESS_HUGETLB] = PAGER_HUGETLB,
-    };
     int ends[2];
 
     *guest = (struct stress_guest){.options = options, .console_fd = -1};
@@ -43,10 +37,7 @@ int stress_guest_create(struct stress_guest *guest, const struct vmm_stress *opt
     struct vmm_config config = {
         .size = sizeof(config),
         .console = &(struct vmm_console){ends[1], ends[1]},
-        /* Left at the default, the ager may choose. */
-        .backend = options->backing == VMM_STRESS_ANON    ? VMM_BACKEND_DEFAULT
-                   : options->backing == VMM_STRESS_SHMEM ? VMM_BACKEND_MEMFD
-                                                          : VMM_BACKEND_ANON,
+        .backend = stress_backend(options),
         .faults = options->faults,
         .pin_cpus = options->pin_cpus,
         .pin_count = options->pin_count,
@@ -58,8 +49,9 @@ int stress_guest_create(struct stress_guest *guest, const struct vmm_stress *opt
     close_fd(&ends[1]);
     if (result)
         return result;
-    struct pager_config *paging = &guest->machine->paging;
-    paging->backing = backings[options->backing];
+    struct pager_config *paging = machine_paging(guest->machine);
+    if (options->backing == VMM_STRESS_ANON)
+        paging->backing = PAGER_ANON;
     paging->queues = options->queues;
     paging->readers = options->readers;
     paging->no_prefetch = options->no_prefetch;
@@ -83,14 +75,11 @@ static int explain_exit(struct machine *machine, struct vmm_error *err)
 static int wait_for_output(struct stress_guest *guest, struct vmm_error *err)
 {
     struct machine *machine = guest->machine;
-    struct pollfd fds[] = {{guest->console_fd, POLLIN, 0}, {machine->event_fd, POLLIN, 0}};
+    struct pollfd fds[] = {{guest->console_fd, POLLIN, 0}, {machine_event_fd(machine), POLLIN, 0}};
 
     for (;;) {
         /* The machine signals only when no event is pending, so take them before looking. */
-        pthread_mutex_lock(&machine->lock);
-        machine->events = 0;
-        event_drain(machine->event_fd);
-        pthread_mutex_unlock(&machine->lock);
+        machine_take_events(machine);
 
         bool exited = machine_state(machine) == VMM_STATE_EXITED;
         int ready = poll(fds, ARRAY_SIZE(fds), exited ? LAST_WORDS_MS : -1);
@@ -200,10 +189,10 @@ int stress_guest_boot(struct stress_guest *guest, bool fill, struct vmm_error *e
     /* A handler can share a vCPU's core only if its queue covers just that vCPU's range. */
     if (options->pin_count && !options->overlap && options->queues == options->vcpus &&
         options->vcpus > 1 && options->bytes_per_vcpu % huge_bytes == 0) {
-        guest->machine->paging.stripe_bytes = options->bytes_per_vcpu;
-        guest->machine->paging.stripe_origin_bytes = guest->start_offset;
+        machine_paging(guest->machine)->stripe_bytes = options->bytes_per_vcpu;
+        machine_paging(guest->machine)->stripe_origin_bytes = guest->start_offset;
     }
-    arch_memory_layout(boot.memory_bytes, regions);
+    guest_ops.memory_layout(boot.memory_bytes, regions);
     (void)snprintf(workload, sizeof(workload),
                    "memory,fill=%d,wait=1,touch=line,base=%" PRIu64 ",size=%" PRIu64
                    ",page=%" PRIu64 ",stride=%" PRIu64 ",overlap=%d,pattern=%s",

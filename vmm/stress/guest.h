@@ -1,7 +1,7 @@
 /* A machine with the built-in guest, driven through its console. One control thread uses it. */
 #pragma once
 
-#include "vmm/machine/machine.h"
+#include "vmm/machine/control.h"
 
 #define GUEST_LINE_BYTES 256
 

@@ -52,22 +52,19 @@ static int fetch_pattern(struct page_source *source, struct page_fetch *fetch,
         clock_nanosleep(CLOCK_MONOTONIC, 0, &delay, NULL);
     }
     if (!source->prefilled)
-        write_pages(run->guest.machine->memory, fetch->data, fetch->first, fetch->count);
+        write_pages(machine_memory(run->guest.machine), fetch->data, fetch->first, fetch->count);
     return 0;
 }
 
 static int make_range_absent(struct run *run, struct vmm_error *err)
 {
-    struct guest_memory *memory = run->guest.machine->memory;
+    struct guest_memory *memory = machine_memory(run->guest.machine);
     uint64_t first = run->guest.start_offset / memory->layout.page_bytes;
     uint64_t count = align_up(stress_span_bytes(run->guest.options) / memory->layout.page_bytes,
                               memory->layout.unit_pages);
 
     if (run->guest.options->mode == VMM_STRESS_MINOR) {
-        uint8_t *alias = pager_alias(memory->pager);
-        if (!alias)
-            return error_set(err, ENOTSUP, "MINOR faults need shared memory; use -s shmem");
-        write_pages(memory, alias + run->guest.start_offset, first, count);
+        write_pages(memory, pager_alias(memory->pager) + run->guest.start_offset, first, count);
         run->source.prefilled = true;
     }
 
@@ -82,14 +79,13 @@ static int make_range_absent(struct run *run, struct vmm_error *err)
 
 static void read_counters(struct run *run, struct counters *counters, struct histogram *latency_ns)
 {
-    const struct vm *vm = run->guest.machine->vm;
     struct rusage usage = {0};
 
     getrusage(RUSAGE_SELF, &usage);
     *counters = (struct counters){.context_switches = (uint64_t)(usage.ru_nvcsw + usage.ru_nivcsw)};
-    pager_get_stats(run->guest.machine->memory->pager, &counters->pager, latency_ns);
-    for (unsigned i = 0; i < vm->vcpu_count; i++)
-        counters->fault_exits += vm->vcpus[i].exits[EXIT_MEMORY_FAULT];
+    pager_get_stats(machine_memory(run->guest.machine)->pager, &counters->pager, latency_ns);
+    for (unsigned i = 0; i < run->guest.options->vcpus; i++)
+        counters->fault_exits += machine_vcpu(run->guest.machine, i)->exits[EXIT_MEMORY_FAULT];
 }
 
 static int measure(struct run *run, struct vmm_stress_result *out, struct vmm_error *err)
@@ -127,7 +123,7 @@ static int measure(struct run *run, struct vmm_stress_result *out, struct vmm_er
 
     /* The pass checked one line of each page it touched. Now check every byte. */
     atomic_store(&run->delay_us, 0);
-    atomic_store(&run->source.block_pages, run->guest.machine->memory->layout.huge_pages);
+    atomic_store(&run->source.block_pages, machine_memory(run->guest.machine)->layout.huge_pages);
     return stress_guest_finish(guest, out, err);
 }
 

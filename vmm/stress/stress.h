@@ -6,6 +6,8 @@
 /* Fills in the defaults, and names whatever is impossible as asked or on this host. */
 int stress_check(struct vmm_stress *options, struct vmm_error *err);
 
+enum vmm_backend stress_backend(const struct vmm_stress *options);
+
 /* One pass of the built-in guest over absent memory. `options` has been through stress_check(). */
 int stress_paging(const struct vmm_stress *options, struct vmm_stress_result *result,
                   struct vmm_error *err);

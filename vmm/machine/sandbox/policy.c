@@ -81,6 +81,7 @@ static const struct rule allowed[] = {
     ALWAYS(WORKERS, "read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2"),
     ALWAYS(WORKERS, "recvfrom sendto recvmsg sendmsg shutdown close poll ppoll lseek"),
     ALWAYS(WORKERS, "io_uring_enter fallocate sync_file_range fadvise64 mincore"),
+    WHEN(WORKERS, "process_vm_readv", 0, SANDBOX_OWN_PID),
     IOCTL_FAMILY(WORKERS, UFFDIO),
     IOCTL(WORKERS, PAGEMAP_SCAN_NUMBER),
 

@@ -1,0 +1,46 @@
+/* The inside of a machine, for this folder alone. */
+#pragma once
+
+#include "devices/devices.h"
+#include "vmm/machine/control.h"
+#include "vmm/machine/guest.h"
+#include "vmm/machine/job.h"
+
+struct machine {
+    struct vmm_config config; /* a private, checked copy */
+    struct log log;
+    struct spawner spawner;
+    int kvm_fd;
+    struct pager_config paging;
+    unsigned needs; /* of the backing */
+    struct keeper *keeper;
+
+    /* Valid once `assembled` is set, and then until the machine is destroyed. */
+    struct machine_shape shape;
+    struct guest_memory *memory;
+    struct vm *vm;
+    struct loop *loop;
+    struct devices *devices;
+    struct device_env device_env;
+    atomic_bool reserved, assembled;
+
+    /* Held across a pause or a resume, and taken before `lock`. */
+    pthread_mutex_t transition;
+    atomic_bool frozen; /* by a job */
+    bool stopped;       /* the vCPUs are parked and the devices paused */
+
+    /* Never held across anything that can block. */
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    enum vmm_state state;
+    enum vmm_exit exit_reason;
+    struct vmm_error exit_error;
+    int event_fd;
+    unsigned events;
+    struct vmm_job *job; /* the latest */
+};
+
+/* With `lock` held: raises VMM_EVENT_ bits. */
+void machine_notify(struct machine *machine, unsigned events);
+
+void job_abort(struct machine *machine);
