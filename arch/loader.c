@@ -144,6 +144,13 @@ static const char *architecture_of(const struct kernel *kernel)
 
 int kernel_open(struct kernel *kernel, const char *host, struct vmm_error *err)
 {
+    static const struct {
+        const char *magic, *program;
+    } packers[] = {{"\x28\xb5\x2f\xfd", "zstd"},
+                   {"\3757zXZ", "xz"},
+                   {"BZh", "bzip2"},
+                   {"\x04\x22\x4d\x18", "lz4"},
+                   {"\x02\x21\x4c\x18", "lz4"}};
     const char *name = kernel->file->name, *architecture;
 
     kernel->elf = has_magic(kernel, 0, ELFMAG);
@@ -153,6 +160,11 @@ int kernel_open(struct kernel *kernel, const char *host, struct vmm_error *err)
                          "the kernel %s is packed for EFI firmware (zboot); give the Image that is "
                          "inside it",
                          name);
+    for (size_t i = 0; !architecture && i < ARRAY_SIZE(packers); i++)
+        if (has_magic(kernel, 0, packers[i].magic))
+            return error_set(err, ENOEXEC,
+                             "the kernel %s is compressed with %s; unpack it with '%s -d'", name,
+                             packers[i].program, packers[i].program);
     if (!architecture)
         return error_set(err, ENOEXEC,
                          "%s is not a kernel, or is truncated; give a bzImage, an ELF or an arm64 "

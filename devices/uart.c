@@ -23,8 +23,8 @@
 #define POLL_SLEEP_NS (20 * NS_PER_MS)
 /* A reader that takes nothing for this long no longer holds up a polling guest, or the exit. */
 #define STALL_NS (5 * NS_PER_SEC)
-/* This many reads of the line status in a row mean that the guest is polling for input. */
-#define POLLING_READS 8
+
+static const uint8_t probe_sweep[] = {UART_RX, UART_IIR, UART_MSR};
 
 struct uart {
     struct device_env *env;
@@ -38,8 +38,10 @@ struct uart {
 
     uint8_t ier, lcr, mcr, fcr, scratch, divisor[2];
     bool transmit_interrupt;
-    bool line; /* the interrupt output, as last signalled */
-    uint8_t status_reads;
+    bool line;            /* the interrupt output, as last signalled */
+    uint8_t status_reads; /* since a register other than the transmitter was written; saturates */
+    uint8_t last_byte;
+    uint8_t sweep; /* how many of `probe_sweep` have just been read */
 
     uint8_t looped[FIFO_BYTES], input[INPUT_BYTES];
     uint32_t looped_length, input_length;
@@ -58,12 +60,9 @@ static bool looping(const struct uart *uart)
     return uart->mcr & UART_MCR_LOOP;
 }
 
-/* Input is hidden until the guest listens, as a driver's probe throws away what it finds. */
 static bool has_data(const struct uart *uart)
 {
-    if (looping(uart))
-        return uart->looped_length;
-    return uart->input_length && (uart->ier & UART_IER_RDI || uart->status_reads >= POLLING_READS);
+    return looping(uart) ? uart->looped_length : uart->input_length;
 }
 
 static bool has_room(const struct uart *uart)
@@ -144,8 +143,10 @@ static uint8_t receive(struct uart *uart)
     uint32_t *length = looping(uart) ? &uart->looped_length : &uart->input_length;
     uint8_t byte = bytes[0];
 
-    if (!has_data(uart))
+    /* A driver that has had no word of data is only emptying the register. */
+    if (!has_data(uart) || !(looping(uart) || uart->ier & UART_IER_RDI || uart->status_reads))
         return 0;
+    uart->last_byte = byte;
     memmove(bytes, bytes + 1, --*length);
     if (!uart->input_length && !uart->input_ended)
         timer_arm(uart->timer.fd, 1); /* has the loop fetch more */
@@ -156,7 +157,7 @@ static uint8_t line_status(struct uart *uart)
 {
     bool ready = has_room(uart);
 
-    if (uart->status_reads < POLLING_READS)
+    if (uart->status_reads < UINT8_MAX)
         uart->status_reads++;
     /* A driver that waits for the interrupt can wait for ever; one that polls holds up a CPU. */
     if (!ready && !(uart->ier & UART_IER_THRI)) {
@@ -215,7 +216,8 @@ static uint8_t read_register(struct uart *uart, uint64_t offset)
 
 static void write_register(struct uart *uart, uint64_t offset, uint8_t value)
 {
-    if (offset != UART_TX || uart->status_reads < POLLING_READS)
+    uart->sweep = 0;
+    if (offset != UART_TX || uart->lcr & UART_LCR_DLAB)
         uart->status_reads = 0;
     if (uart->lcr & UART_LCR_DLAB && offset <= UART_DLM) {
         uart->divisor[offset] = value;
@@ -249,14 +251,36 @@ static void write_register(struct uart *uart, uint64_t offset, uint8_t value)
     }
 }
 
+/*
+ * As Linux opens the port it reads these in a row to clear them, before it listens. A real line
+ * would lose a byte to that; here it is put back.
+ */
+static void follow_sweep(struct uart *uart, uint64_t offset, bool took_input)
+{
+    if (took_input && !(uart->ier & UART_IER_RDI))
+        uart->sweep = 1;
+    else
+        uart->sweep = uart->sweep && offset == probe_sweep[uart->sweep] ? uart->sweep + 1 : 0;
+    if (uart->sweep < sizeof(probe_sweep))
+        return;
+    uart->sweep = 0;
+    if (uart->input_length == INPUT_BYTES)
+        return;
+    memmove(uart->input + 1, uart->input, uart->input_length++);
+    uart->input[0] = uart->last_byte;
+}
+
 static uint64_t bus_read(void *opaque, uint64_t offset, unsigned size)
 {
     struct uart *uart = opaque;
+    uint32_t waiting;
     uint8_t value;
 
     (void)size;
     pthread_mutex_lock(&uart->lock);
+    waiting = uart->input_length;
     value = read_register(uart, offset);
+    follow_sweep(uart, offset, uart->input_length < waiting);
     update_line(uart);
     pthread_mutex_unlock(&uart->lock);
     return value;
@@ -280,7 +304,7 @@ static bool wants_input(const struct uart *uart)
 
 static void fetch_input(struct uart *uart)
 {
-    ssize_t n = console_read(&uart->in, uart->input, INPUT_BYTES);
+    ssize_t n = console_read(&uart->in, uart->input, INPUT_BYTES - 1); /* and one put back */
 
     uart->input_denied = n == -EIO;
     if (n > 0)

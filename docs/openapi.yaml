@@ -272,6 +272,14 @@ paths:
       responses:
         '204': {description: Done}
         '400': {$ref: '#/components/responses/Fault'}
+  /vm/wait:
+    get:
+      operationId: wait
+      summary: Wait for the VM to end
+      tags: [vmm]
+      responses:
+        '200': {description: OK, content: {application/json: {schema: {$ref: '#/components/schemas/Ending'}}}}
+        '400': {$ref: '#/components/responses/Fault'}
   /stats:
     get:
       operationId: getStats
@@ -621,6 +629,13 @@ components:
       type: object
       properties:
         force: {type: boolean, description: "Even while a migration's target needs memory from here"}
+    Ending:
+      type: object
+      required: [reason, status]
+      properties:
+        reason: {type: string, description: "poweroff, reboot, panic, stopped, migrated or error"}
+        status: {type: integer, description: "The monitor's exit status, or 128 plus its signal"}
+        error: {type: string}
     Stats:
       type: object
       required: [name, pid, state, backend, memory_bytes, resident_bytes, working_set_bytes,

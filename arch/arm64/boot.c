@@ -90,6 +90,8 @@ int arch_boot(struct vm *vm, const struct boot_image *image, struct vmm_error *e
     if (!ret)
         ret = describe(vm, image, initrd_gpa, err);
     if (!ret)
+        ret = panic_prepare(vm, image->cmdline, err);
+    if (!ret)
         ret = register_set(&vm->vcpus[0], CORE_REGISTER(pc), &kernel.entry_gpa, err);
     return ret ? ret : register_set(&vm->vcpus[0], CORE_REGISTER(regs[0]), &fdt_gpa, err);
 }

@@ -212,6 +212,10 @@ int fdt_write(const struct vm *vm, const struct boot_image *image, uint64_t init
     put_cpus(&tree, &vm->config);
     put_interrupts(&tree, vm->config.cpus);
     put_rtc(&tree);
+    begin(&tree, "pvpanic@%x", PANIC_GPA);
+    put_string(&tree, "compatible", "qemu,pvpanic-mmio");
+    CELLS(&tree, "reg", WIDE(PANIC_GPA), WIDE(PANIC_DEVICE_BYTES));
+    end(&tree);
     for (unsigned i = 0; i < vm->slot_count; i++)
         put_slot(&tree, &vm->slots[i]);
     end(&tree);

@@ -6,6 +6,7 @@
 #define GIC_DISTRIBUTOR_GPA    0x08000000
 #define UART_GPA               0x09000000
 #define RTC_GPA                0x09010000
+#define PANIC_GPA              0x09020000
 #define VIRTIO_GPA             0x0a000000
 #define GIC_REDISTRIBUTORS_GPA 0x10000000
 #define DEVICE_BYTES           0x1000
@@ -19,6 +20,7 @@
 #define STEAL_TIME_GPA    RAM_GPA
 #define STEAL_TIME_BYTES  64 /* for each vCPU */
 #define GENERATION_ID_GPA (RAM_GPA + 64 * KIB)
+#define PANIC_MARK_GPA    (GENERATION_ID_GPA + 16)
 
 #define GUEST_RAM_GPA  (RAM_GPA + 128 * KIB)
 #define FDT_GPA        GUEST_RAM_GPA

@@ -7,7 +7,7 @@
 #define DEFAULT_ADDRESS_BITS 40
 
 const char arch_name[] = "arm64";
-const char arch_default_cmdline[] = "console=ttyS0 panic=-1";
+const char arch_default_cmdline[] = "console=ttyS0 panic=-1 " PANIC_OPTION;
 
 unsigned arch_memory_layout(uint64_t size_bytes, struct memory_region regions[MEMORY_MAX_REGIONS])
 {
@@ -45,6 +45,8 @@ int arch_vm_init(struct vm *vm, struct state *model, struct vmm_error *err)
         ret = kvm_ioctl(vm->fd, KVM_ENABLE_CAP, &explain_aborts, err);
     if (!ret)
         ret = gic_create(vm, err);
+    if (!ret)
+        ret = panic_init(vm, BUS_MMIO, PANIC_GPA, PANIC_MARK_GPA, err);
     return ret ? ret : rtc_init(vm, err);
 }
 

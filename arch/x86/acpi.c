@@ -18,9 +18,8 @@
 #define FADT_SLEEP_CONTROL 244
 #define FADT_BYTES         276
 
-#define BOOT_HAS_I8042   0x02
-#define BOOT_NO_VGA      0x04
-#define BOOT_NO_CMOS_RTC 0x20 /* ours raises no interrupts */
+#define BOOT_HAS_I8042 0x02
+#define BOOT_NO_VGA    0x04
 
 #define FLAG_NO_FIXED_BUTTONS 0x30
 #define FLAG_RESET_REGISTER   0x400
@@ -108,16 +107,26 @@ static void put_slot(struct codec *out, const struct device_slot *slot, unsigned
     aml_end(out, device);
 }
 
+static void put_device(struct codec *out, const char *name, const char *hardware_id,
+                       struct aml_resources resources)
+{
+    size_t device = aml_device(out, name, hardware_id);
+
+    aml_resources(out, &resources);
+    aml_end(out, device);
+}
+
 static uint64_t put_dsdt(struct codec *out, const struct vm *vm)
 {
-    const struct aml_resources keyboard = {.ports = {{I8042_DATA_PORT, 1}, {I8042_COMMAND_PORT, 1}},
-                                           .irq = KEYBOARD_IRQ};
     size_t start = begin_table(out, "DSDT", 2);
     size_t scope = aml_scope(out, "_SB_");
-    size_t device = aml_device(out, "KBD_", "PNP0303");
 
-    aml_resources(out, &keyboard);
-    aml_end(out, device);
+    put_device(out, "KBD_", "PNP0303",
+               (struct aml_resources){.ports = {{I8042_DATA_PORT, 1}, {I8042_COMMAND_PORT, 1}},
+                                      .irq = KEYBOARD_IRQ});
+    /* Linux loses ticks before it has a clock source, and reads this again once it has one. */
+    put_device(out, "RTC_", "PNP0B00", (struct aml_resources){.ports = {{RTC_PORT, 2}}});
+    put_device(out, "PANC", "QEMU0001", (struct aml_resources){.ports = {{PANIC_PORT, 1}}});
     for (unsigned i = 0; i < vm->slot_count; i++)
         put_slot(out, &vm->slots[i], i);
     aml_end(out, scope);
@@ -138,7 +147,7 @@ static uint64_t put_fadt(struct codec *out, uint64_t dsdt_gpa)
     size_t start = begin_table(out, "FACP", 6);
 
     pad_to(out, start + FADT_BOOT_FLAGS);
-    put_little(out, BOOT_HAS_I8042 | BOOT_NO_VGA | BOOT_NO_CMOS_RTC, 2);
+    put_little(out, BOOT_HAS_I8042 | BOOT_NO_VGA, 2);
     pad_to(out, start + FADT_FLAGS);
     put_little(out, FLAG_NO_FIXED_BUTTONS | FLAG_RESET_REGISTER | FLAG_HARDWARE_REDUCED, 4);
     put_port_address(out, I8042_COMMAND_PORT);

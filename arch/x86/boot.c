@@ -3,10 +3,12 @@
 #include <asm/processor-flags.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "arch/loader.h"
 #include "arch/x86/x86.h"
+#include "vmm/common/cmdline.h"
 
 #define PVH_MAGIC       0x336ec578
 #define MEMORY_RAM      1
@@ -165,12 +167,9 @@ static void write_zero_page(const struct vm *vm, const struct boot_image *image,
 static int write_cmdline(const struct vm *vm, const char *cmdline, size_t max_bytes, char *text,
                          struct vmm_error *err)
 {
-    const char *for_init = strstr(cmdline, " -- ");
-    char devices[MAX_SLOTS * 48] = "";
+    char devices[MAX_SLOTS * 48] = " ", *whole;
     size_t length = 0;
 
-    if (!for_init)
-        for_init = cmdline + strlen(cmdline);
     for (const struct device_slot *slot = vm->slots; slot < vm->slots + vm->slot_count; slot++)
         if (slot->kind == SLOT_VIRTIO)
             length +=
@@ -181,8 +180,11 @@ static int write_cmdline(const struct vm *vm, const char *cmdline, size_t max_by
                          "the command line is too long: it has %zu bytes, the devices add %zu, and "
                          "the kernel takes %zu",
                          strlen(cmdline), length, max_bytes);
-    snprintf(text, max_bytes + 1, "%.*s%s%s", (int)(for_init - cmdline), cmdline, devices,
-             for_init);
+    whole = cmdline_insert(cmdline, devices + 1);
+    if (!whole)
+        return error_no_memory(err);
+    snprintf(text, max_bytes + 1, "%s", whole);
+    free(whole);
     return 0;
 }
 
@@ -260,5 +262,5 @@ int arch_boot(struct vm *vm, const struct boot_image *image, struct vmm_error *e
         return error_code(err, ret, "cannot write to guest memory");
     ret = prepare_entry(vm, image, &kernel, &header, low.host, err);
     memory_release(vm->memory, &low);
-    return ret;
+    return ret ? ret : panic_prepare(vm, image->cmdline, err);
 }

@@ -62,7 +62,7 @@ int arch_vcpu_exit(struct vcpu *vcpu, struct vmm_error *err)
     case KVM_EXIT_SHUTDOWN:
         /* A PC resets, and some guests reboot that way on purpose. */
         log_warning(vcpu->vm->config.log, "vCPU %u reset the VM by a triple fault", vcpu->index);
-        vm_exit(vcpu->vm, VMM_EXIT_RESET, NULL);
+        platform_reset(vcpu->vm);
         return 0;
     case KVM_EXIT_FAIL_ENTRY:
         return error_set(err, EIO,

@@ -144,7 +144,7 @@ static void command_write(void *opaque, uint64_t offset, unsigned size, uint64_t
 
     (void)offset, (void)size;
     if (value == I8042_RESET) {
-        vm_exit(vm, VMM_EXIT_RESET, NULL);
+        platform_reset(vm);
         return;
     }
     pthread_mutex_lock(&i8042->lock);

@@ -12,6 +12,7 @@
 /* RAM that the memory map calls reserved. */
 #define FIRMWARE_GPA      0x9fc00
 #define GENERATION_ID_GPA 0xdf010 /* off the boundaries at which guests look for option ROMs */
+#define PANIC_MARK_GPA    0xdf020
 #define ACPI_GPA          0xe0000
 #define MP_TABLE_GPA      0xf0000
 #define RESET_VECTOR_GPA  0xffff0
@@ -30,6 +31,7 @@
 #define RTC_PORT           0x70
 #define UART_PORT          0x3f8
 #define UART_PORTS         8
+#define PANIC_PORT         0x505
 #define SLEEP_PORT         0x600
 
 #define I8042_RESET      0xfe /* written to I8042_COMMAND_PORT */

@@ -6,8 +6,12 @@
 
 #define PIC_ALL_MASKED 0xff
 
+/* Where a PC's firmware is told to skip its memory test. */
+#define RESET_FLAG_GPA  0x472
+#define RESET_FLAG_WARM 0x1234
+
 const char arch_name[] = "x86_64";
-const char arch_default_cmdline[] = "console=ttyS0 reboot=k panic=-1 pci=off";
+const char arch_default_cmdline[] = "console=ttyS0 reboot=k panic=-1 " PANIC_OPTION " pci=off";
 
 unsigned arch_memory_layout(uint64_t size_bytes, struct memory_region regions[MEMORY_MAX_REGIONS])
 {
@@ -36,6 +40,14 @@ static void sleep_write(void *opaque, uint64_t offset, unsigned size, uint64_t v
     (void)offset, (void)size;
     if (value == (SLEEP_TYPE_OFF << SLEEP_TYPE_SHIFT | SLEEP_ENABLE))
         vm_exit(opaque, VMM_EXIT_POWER_OFF, NULL);
+}
+
+void platform_reset(struct vm *vm)
+{
+    uint16_t flag = 0;
+
+    memory_read(vm->memory, RESET_FLAG_GPA, &flag, sizeof(flag));
+    vm_reset(vm, flag == RESET_FLAG_WARM);
 }
 
 static int disable_exits(struct vm *vm, struct vmm_error *err)
@@ -113,6 +125,8 @@ int arch_vm_init(struct vm *vm, struct state *model, struct vmm_error *err)
         ret = i8042_init(vm, err);
     if (!ret)
         ret = rtc_init(vm, err);
+    if (!ret)
+        ret = panic_init(vm, BUS_PORT, PANIC_PORT, PANIC_MARK_GPA, err);
     return ret ? ret : bus_add(&vm->bus, BUS_PORT, SLEEP_PORT, 1, &sleep_register, err);
 }
 

@@ -1,4 +1,4 @@
-/* A CMOS clock that shows the host's UTC, for guests without kvmclock. It cannot be set. */
+/* A CMOS clock that shows the host's UTC. It cannot be set, and raises no interrupts. */
 #include "arch/x86/x86.h"
 
 #define INDEX_BITS 0x7f /* the other one masks NMIs */

@@ -147,4 +147,7 @@ static inline uint8_t table_checksum(const uint8_t *bytes, size_t length)
 
 int i8042_init(struct vm *vm, struct vmm_error *err);
 void i8042_code(struct i8042 *i8042, struct codec *codec);
+/* On a vCPU's thread. */
+void platform_reset(struct vm *vm);
+
 int rtc_init(struct vm *vm, struct vmm_error *err);

@@ -72,12 +72,31 @@ static struct io_operation *take(struct disk *disk)
     return io_take(raw_of(disk)->io);
 }
 
-/* The lock belongs to the open file, so it also keeps two VMs of one process apart. */
-static int set_lock(const struct raw *image, short type)
-{
-    struct flock whole = {.l_type = type, .l_whence = SEEK_SET};
+/* QEMU takes a shared lock on one byte for each thing that it does, or that it forbids others. */
+enum {
+    DOES_READ = 100,
+    DOES_WRITE = 101,
+    FORBIDS_WRITE = 201,
+    FORBIDS_RESIZE = 203
+};
 
-    return fcntl(image->fd, F_OFD_SETLK, &whole);
+/* The lock belongs to the open file, so it also keeps two VMs of one process apart. */
+static int set_lock(const struct raw *image, short type, off_t start, off_t length)
+{
+    return fcntl(image->fd, F_OFD_SETLK,
+                 &(struct flock){.l_type = type, .l_start = start, .l_len = length});
+}
+
+/* A writer locks the whole file. So does the first release's reader, which is no obstacle. */
+static int lock_for_reading(const struct raw *image)
+{
+    struct flock other = {.l_type = F_WRLCK, .l_start = DOES_WRITE, .l_len = 1};
+
+    if (set_lock(image, F_RDLCK, DOES_READ, 1) || set_lock(image, F_RDLCK, FORBIDS_WRITE, 1) ||
+        set_lock(image, F_RDLCK, FORBIDS_RESIZE, 1) || fcntl(image->fd, F_OFD_GETLK, &other))
+        return -1;
+    errno = EAGAIN;
+    return other.l_type == F_UNLCK || (other.l_type == F_RDLCK && !other.l_len) ? 0 : -1;
 }
 
 static int claim(struct disk *disk, const char *path, struct vmm_error *err)
@@ -86,9 +105,12 @@ static int claim(struct disk *disk, const char *path, struct vmm_error *err)
 
     if (image->locked)
         return 0;
-    if (set_lock(image, image->read_only ? F_RDLCK : F_WRLCK) < 0) {
-        if (errno != EAGAIN && errno != EACCES)
-            return error_errno(err, "cannot lock disk image %s", path);
+    if ((image->read_only ? lock_for_reading(image) : set_lock(image, F_WRLCK, 0, 0)) < 0) {
+        int code = errno;
+
+        set_lock(image, F_UNLCK, 0, 0);
+        if (code != EAGAIN && code != EACCES)
+            return error_code(err, code, "cannot lock disk image %s", path);
         return error_set(err, EBUSY,
                          "disk image %s is locked by another VM or program; stop that, use a "
                          "copy, or make every use read-only",
@@ -111,7 +133,7 @@ static int share(struct disk *disk)
 static void release(struct disk *disk)
 {
     if (raw_of(disk)->locked)
-        set_lock(raw_of(disk), F_UNLCK);
+        set_lock(raw_of(disk), F_UNLCK, 0, 0);
     raw_of(disk)->locked = false;
 }
 

@@ -136,13 +136,21 @@ static bool call_host(struct vsock *vsock, const struct virtio_vsock_hdr *reques
 {
     const char *base = vsock->virtio.spec->path;
     char path[PATH_MAX + sizeof("_4294967295")];
+    struct vmm_error error;
     struct stream *stream;
     int fd;
 
-    if (!*base || !has_room(vsock))
+    if (!*base)
         return false;
     snprintf(path, sizeof(path), "%s_%u", base, request->dst_port);
-    fd = unix_connect(path, SOCK_NONBLOCK, NULL);
+    fd = has_room(vsock) ? unix_connect(path, SOCK_NONBLOCK, &error)
+                         : error_set(&error, EMFILE, "it has too many already");
+    if (fd == -EAGAIN)
+        error_write(&error, fd, "the backlog of %s is full", path);
+    /* That nobody listens is an answer, and the guest has it. */
+    if (fd < 0 && fd != -ENOENT && fd != -ECONNREFUSED)
+        log_limited(vsock->virtio.env->log, &vsock->virtio.log_limit,
+                    "the guest's vsock connection was refused: %s", error.message);
     stream = fd < 0 ? NULL : add_stream(vsock, fd, request->dst_port);
     if (stream)
         stream_accept(stream, request);

@@ -27,7 +27,20 @@ def declared():
 @pytest.mark.parametrize("compiler", ["gcc -xc -std=c99", "g++ -xc++ -std=c++11"])
 def test_the_header_compiles_alone(compiler):
     header = installed("libvmm.h")
-    assert sh(*compiler.split(), "-pedantic", "-Wall", "-Wextra", "-fsyntax-only", header) == ""
+    assert sh(*compiler.split(), "-pedantic", "-Wall", "-Wextra", "-Wshadow", "-fsyntax-only",
+              header) == ""
+
+
+@pytest.mark.outside
+def test_cpp_can_name_the_structs_that_functions_hide(tmp_path):
+    text = HEADER.read_text()
+    hidden = declared() & set(re.findall(r"^struct (\w+) \{", text, re.M))
+    assert "vmm_migrate" in hidden
+    (tmp_path / "user.cc").write_text("#include <libvmm.h>\n" + "".join(
+        f"{name}_options a_{name}{{}}; struct {name} b_{name}{{}}; auto c_{name} = &{name};\n"
+        for name in hidden))
+    assert sh("g++", "-Wall", "-Wshadow", "-fsyntax-only", f"-I{installed('libvmm.h').parent}",
+              tmp_path / "user.cc") == ""
 
 
 @pytest.mark.outside

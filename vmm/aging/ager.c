@@ -1,4 +1,5 @@
 /* The ager's thread, and the choice of a method. */
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "vmm/aging/aging.h"
@@ -16,6 +17,7 @@
 /* Otherwise, the passes for which a page stays in the working set. */
 #define WINDOW_PASSES 2
 /* How soon to look again when the guest is not running. */
+#define EVICTION_LOG_MS  10000
 #define MIN_RETRY_MS     UINT64_C(20)
 #define MAX_RETRY_MS     UINT64_C(500)
 #define HEADROOM_POLL_MS 50
@@ -125,11 +127,30 @@ static int reclaim(struct ager *ager, struct request *request)
     return ret;
 }
 
+static void log_evictions(struct ager *ager, uint64_t *told_bytes, uint64_t *quiet_until_ns)
+{
+    struct guest_memory *memory = machine_memory(ager->machine);
+    struct pager_stats stats;
+    uint64_t bytes;
+
+    if (!memory || monotonic_ns() < *quiet_until_ns)
+        return;
+    pager_get_stats(memory->pager, &stats, NULL);
+    bytes = stats.evicted_pages * memory->layout.page_bytes;
+    if (bytes >= *told_bytes + MIB) {
+        log_info(ager->settings.log, "evicted: %" PRIu64 " MiB are out of memory", bytes / MIB);
+        *quiet_until_ns = deadline_after_ms(EVICTION_LOG_MS);
+    }
+    if (bytes >= *told_bytes + MIB || bytes < *told_bytes)
+        *told_bytes = bytes;
+}
+
 static void ager_main(void *opaque)
 {
     struct ager *ager = opaque;
     uint64_t due_ns = ager->settings.period_ms ? 0 : DEADLINE_NEVER;
     uint64_t poll_ns = keeps_headroom(ager) ? 0 : DEADLINE_NEVER;
+    uint64_t told_bytes = 0, quiet_until_ns = 0;
 
     pthread_mutex_lock(&ager->lock);
     while (!ager->gauges.stopping || ager->request) {
@@ -156,6 +177,7 @@ static void ager_main(void *opaque)
         } else {
             pthread_mutex_unlock(&ager->lock);
             due_ns = run_pass(ager);
+            log_evictions(ager, &told_bytes, &quiet_until_ns);
             pthread_mutex_lock(&ager->lock);
         }
     }
@@ -397,6 +419,9 @@ int ager_reclaim(struct ager *ager, uint64_t bytes, uint64_t *reclaimed_bytes,
 
     if (!ret)
         ret = ask(ager, &request, err);
+    if (!ret)
+        log_info(ager->settings.log, "reclaimed %" PRIu64 " KiB on request",
+                 request.reclaimed_bytes / KIB);
     if (reclaimed_bytes)
         *reclaimed_bytes = request.reclaimed_bytes;
     return ret;

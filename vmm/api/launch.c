@@ -1,6 +1,7 @@
 #include "vmm/api/launch.h"
 
 #include "vmm/api/routes.h"
+#include "vmm/common/cmdline.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -91,40 +92,23 @@ static int finish(struct launch *launch, int result, const char *news)
 
 /* ---- Booting ---- */
 
-/* Where the kernel's own arguments end: what follows a lone "--" is for init. */
-static size_t kernel_part(const char *args)
-{
-    bool quoted = false;
-    size_t at = 0;
-
-    for (; args[at]; at++) {
-        quoted ^= args[at] == '"';
-        if (!quoted && (!at || args[at - 1] == ' ') && !strncmp(args + at, "--", 2) &&
-            (!args[at + 2] || args[at + 2] == ' '))
-            return at ? at - 1 : 0;
-    }
-    return at;
-}
-
 static char *make_cmdline(const struct launch *launch)
 {
     const json_t *root = json_array_get(section(launch, "drives"), 0);
     const char *args = get_text(section(launch, "boot-source"), "boot_args");
     const char *uuid = get_text(root, "partuuid");
-    char *cmdline;
+    char *cmdline, *words;
 
     if (!args)
         args = vmm_default_cmdline();
     if (!get_bool(root, "is_root_device"))
         return strdup(args);
 
-    size_t split = kernel_part(args);
-
-    if (asprintf(&cmdline, "%.*s root=%s%s %s%s%s", (int)split, args,
-                 uuid ? "PARTUUID=" : "/dev/vda", uuid ? uuid : "",
-                 get_bool(root, "is_read_only") ? "ro" : "rw", args[split] == '-' ? " " : "",
-                 args + split) < 0)
+    if (asprintf(&words, "root=%s%s %s", uuid ? "PARTUUID=" : "/dev/vda", uuid ? uuid : "",
+                 get_bool(root, "is_read_only") ? "ro" : "rw") < 0)
         return NULL;
+    cmdline = cmdline_insert(args, words);
+    free(words);
     return cmdline;
 }
 

@@ -1,8 +1,10 @@
 #include "vmm/api/monitor.h"
 
+#include "vmm/api/schema.h"
 #include "vmm/api/sockets.h"
 #include "vmm/api/support.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -12,7 +14,7 @@ int monitor_init(struct monitor *monitor, const char *id, struct vmm_error *err)
 {
     *monitor = (struct monitor){
         .id = id,
-        .logger = {.id = id, .fd = -1, .level = VMM_LOG_WARNING},
+        .logger = {.id = id, .format = LOG_BARE, .fd = -1, .level = VMM_LOG_WARNING},
         .host = {.size = sizeof(monitor->host),
                  .log = logger_write,
                  .log_opaque = &monitor->logger},
@@ -22,6 +24,7 @@ int monitor_init(struct monitor *monitor, const char *id, struct vmm_error *err)
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .metrics_fd = -1,
         .serial_fd = -1,
+        .ended = PTHREAD_COND_INITIALIZER,
     };
     return monitor->wake_fd < 0 ? fail_errno(err, "cannot make an eventfd") : 0;
 }
@@ -32,6 +35,7 @@ void monitor_destroy(struct monitor *monitor)
     migration_release(monitor->migration);
     json_decref(monitor->settings);
     json_decref(monitor->flushed);
+    json_decref(monitor->ending);
     close(monitor->wake_fd);
     if (monitor->serial_fd >= 0)
         close(monitor->serial_fd);
@@ -51,6 +55,38 @@ void monitor_stop(struct monitor *monitor)
 {
     monitor->stopping = true;
     eventfd_write(monitor->wake_fd, 1);
+}
+
+void monitor_end(struct monitor *monitor, enum vmm_exit reason, int status, const char *message)
+{
+    json_t *ending = json_pack("{ss si}", "reason", vmm_exit_name(reason), "status", status);
+    char line[64];
+
+    if (message)
+        put_json(ending, "error", printable_json(message));
+    snprintf(line, sizeof(line), "ended: %s, status %d", vmm_exit_name(reason), status);
+    logger_write(&monitor->logger, VMM_LOG_INFO, line);
+    pthread_mutex_lock(&monitor->lock);
+    monitor->ending = ending;
+    pthread_cond_broadcast(&monitor->ended);
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+json_t *monitor_await_ending(struct monitor *monitor, int seconds)
+{
+    struct timespec deadline;
+
+    clock_gettime(CLOCK_MONOTONIC, &deadline);
+    deadline.tv_sec += seconds;
+    pthread_mutex_lock(&monitor->lock);
+    while (!monitor->ending &&
+           !pthread_cond_clockwait(&monitor->ended, &monitor->lock, CLOCK_MONOTONIC, &deadline))
+        continue;
+
+    json_t *ending = json_deep_copy(monitor->ending);
+
+    pthread_mutex_unlock(&monitor->lock);
+    return ending;
 }
 
 struct migration *monitor_set_migration(struct monitor *monitor, struct vmm_job *job, bool incoming)

@@ -8,6 +8,7 @@
 #include <pthread.h>
 
 #define DEFAULT_MAX_BODY_BYTES 51200
+#define PAUSED_MESSAGE         "the VM is paused; use 'vmm resume'"
 #define FAULT_MODES            "per-vcpu|exit|single" /* in the order of enum vmm_faults */
 
 /* A migration, kept for as long as the monitor or a request refers to it. */
@@ -27,6 +28,7 @@ struct monitor {
     _Atomic(struct vmm *) vm;
     atomic_bool stopping; /* asked to end, with or without a VM */
     atomic_bool closing;  /* the VM is over, and requests must finish */
+    atomic_uint waiters;  /* for the ending */
     size_t max_body_bytes;
     uint64_t startup_us, startup_cpu_us; /* since the times that a launcher passed */
     atomic_int metrics_fd, serial_fd;    /* -1 until they are configured */
@@ -38,6 +40,8 @@ struct monitor {
     json_t *settings; /* Firecracker's configuration, in the form of its config file */
     json_t *flushed;  /* the counters as the metrics file last had them */
     uint64_t lost_flushes;
+    json_t *ending; /* NULL until it is known */
+    pthread_cond_t ended;
 };
 
 int monitor_init(struct monitor *monitor, const char *id, struct vmm_error *err);
@@ -49,6 +53,12 @@ void monitor_destroy(struct monitor *monitor);
 void monitor_adopt(struct monitor *monitor, struct vmm *vm);
 
 void monitor_stop(struct monitor *monitor);
+
+/* Tells the log, and those who wait, how the process is about to end. `message` may be NULL. */
+void monitor_end(struct monitor *monitor, enum vmm_exit reason, int status, const char *message);
+
+/* A copy of that ending, or NULL if it has not come in time. */
+json_t *monitor_await_ending(struct monitor *monitor, int seconds);
 
 /* Makes `job` the latest migration, and returns a reference to it. NULL if memory ran out. */
 struct migration *monitor_set_migration(struct monitor *monitor, struct vmm_job *job,

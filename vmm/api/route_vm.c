@@ -3,9 +3,11 @@
 #include "vmm/api/routes.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <unistd.h>
 
 #define CONNECT_TIMEOUT_MS 10000
+#define MAX_WAITERS        32
 
 static ROUTE_HANDLER(describe)
 {
@@ -45,6 +47,22 @@ static ROUTE_HANDLER(stop)
                     "finish, or force the stop and lose the guest");
     monitor_stop(request->monitor);
     return 0;
+}
+
+static ROUTE_HANDLER(await_ending)
+{
+    struct monitor *monitor = request->monitor;
+    struct pollfd client = {.fd = request->client_fd};
+    bool room = ++monitor->waiters <= MAX_WAITERS;
+
+    while (room && !request->reply && !monitor->closing && poll(&client, 1, 0) <= 0)
+        request->reply = monitor_await_ending(monitor, 1);
+    monitor->waiters--;
+    if (!room)
+        return fail(err, -EBUSY, "%d clients are waiting for this VM already", MAX_WAITERS);
+    if (!request->reply)
+        request->reply = monitor_await_ending(monitor, 0);
+    return request->reply ? 0 : fail(err, -ECONNRESET, "the wait was given up");
 }
 
 void append_device(void *list, const struct vmm_device_info *device)
@@ -172,6 +190,8 @@ static ROUTE_HANDLER(connect_vsock)
     if (result == -ECONNREFUSED || result == -ECONNRESET || result == -ETIMEDOUT ||
         result == -EAGAIN)
         request->status = 503;
+    if (result == -ETIMEDOUT && vmm_get_state(request->vm) == VMM_STATE_PAUSED)
+        return fail(err, result, PAUSED_MESSAGE);
     return result;
 }
 
@@ -179,6 +199,7 @@ const struct route vm_routes[] = {
     {"GET", "/", describe, ANY_TIME, NULL},
     {"PATCH", "/vm", set_state, AFTER_START, state_fields},
     {"PUT", "/vm/stop", stop, ANY_TIME, stop_fields},
+    {"GET", "/vm/wait", await_ending, ANY_TIME, NULL},
     {"GET", "/stats", get_stats, ANY_TIME, NULL},
     {"GET", "/metrics", get_metrics, ANY_TIME, NULL},
     {"PUT", "/vsock/connect", connect_vsock, AFTER_START, connect_fields},

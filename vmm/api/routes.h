@@ -13,6 +13,7 @@
 
 struct request {
     struct monitor *monitor;
+    int client_fd; /* only to notice that the client has gone */
     json_t *query; /* the URL's arguments, as texts; may be NULL */
     const struct route *route;
     struct vmm *vm;  /* NULL while there is none */

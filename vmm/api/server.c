@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -50,6 +51,7 @@ struct slot {
 static struct {
     struct MHD_Daemon *daemon;
     struct monitor *monitor;
+    unsigned max_connections;
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t answered;
     struct slot slots[SLOTS];
@@ -65,7 +67,7 @@ struct exchange {
 };
 
 /* Over the limit, the connection that has been quiet longest goes, so none locks others out. */
-static void drop_quietest(void)
+static void drop_quietest(unsigned limit)
 {
     struct slot *quietest = NULL;
     unsigned count = 0;
@@ -77,7 +79,7 @@ static void drop_quietest(void)
         if (!slot->handling && (!quietest || slot->last_turn < quietest->last_turn))
             quietest = slot;
     }
-    if (count > MAX_CONNECTIONS && quietest) {
+    if (count > limit && quietest) {
         quietest->dropped = true;
         shutdown(quietest->fd, SHUT_RDWR);
     }
@@ -103,11 +105,14 @@ static void on_connection(void *unused, struct MHD_Connection *connection, void 
             http.get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
         int fd = fcntl(own, F_DUPFD_CLOEXEC, 0);
 
-        if (fd < 0)
+        if (fd < 0) {
+            /* Without a slot it could never be dropped. */
+            shutdown(own, SHUT_RDWR);
             break;
+        }
         server.slots[i] = (struct slot){.used = true, .fd = fd, .last_turn = ++server.turn};
         *context = &server.slots[i];
-        drop_quietest();
+        drop_quietest(server.max_connections);
     }
     pthread_mutex_unlock(&server.lock);
 }
@@ -288,6 +293,8 @@ static enum MHD_Result on_request(void *unused, struct MHD_Connection *connectio
     /* Through a proxy, and from some clients, the target is a whole URL. */
     if (!strncmp(path, "http://", strlen("http://")))
         path = strchrnul(path + strlen("http://"), '/');
+    exchange->request.client_fd =
+        http.get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
     exchange->request.query = json_object();
     http.get_connection_values(connection, MHD_GET_ARGUMENT_KIND, add_argument,
                                exchange->request.query);
@@ -304,6 +311,16 @@ static int load_library(struct vmm_error *err)
 
     HTTP_CALLS(RESOLVE)
     return found ? 0 : fail(err, -ELIBACC, "the control socket needs libmicrohttpd: %s", dlerror());
+}
+
+/* Each takes two descriptors. Most of those are left to the VM, and to the ones being dropped. */
+static unsigned affordable_connections(void)
+{
+    struct rlimit files = {0};
+
+    getrlimit(RLIMIT_NOFILE, &files);
+    return files.rlim_cur / 16 < MAX_CONNECTIONS ? (unsigned)files.rlim_cur / 16 + 1
+                                                 : MAX_CONNECTIONS;
 }
 
 int server_start(struct monitor *monitor, int listener, struct vmm_error *err)
@@ -324,13 +341,15 @@ int server_start(struct monitor *monitor, int listener, struct vmm_error *err)
         sigdelset(&blocked, crashes[i]);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
     server.monitor = monitor;
+    server.max_connections = affordable_connections();
     server.daemon = http.start_daemon(
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC |
             MHD_ALLOW_UPGRADE,
         0, NULL, NULL, on_request, NULL, MHD_OPTION_LISTEN_SOCKET, copy,
-        MHD_OPTION_CONNECTION_LIMIT, (unsigned)SLOTS, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
-        (size_t)(2 * MAX_HEADER_BYTES), MHD_OPTION_NOTIFY_CONNECTION, on_connection, NULL,
-        MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL, MHD_OPTION_END);
+        MHD_OPTION_CONNECTION_LIMIT, SLOTS / MAX_CONNECTIONS * server.max_connections,
+        MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)(2 * MAX_HEADER_BYTES),
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, NULL, MHD_OPTION_NOTIFY_COMPLETED,
+        on_completed, NULL, MHD_OPTION_END);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return server.daemon ? 0 : fail_errno(err, "cannot serve the control socket");
 }

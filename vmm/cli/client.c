@@ -4,6 +4,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -42,6 +43,34 @@ int client_connect(const char *vm, struct vmm_error *err)
     return fail(err, fd, "there is no VM named '%s'; 'vmm list' shows those that run", vm);
 }
 
+pid_t client_peer(int connection)
+{
+    struct ucred peer = {0};
+
+    getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)});
+    return peer.pid;
+}
+
+static bool is_stopped(pid_t process)
+{
+    char text[128] = "";
+    int fd;
+
+    snprintf(text, sizeof(text), "/proc/%d/stat", process);
+    fd = open(text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+
+    ssize_t length = read(fd, text, sizeof(text) - 1);
+
+    close(fd);
+    text[length > 0 ? length : 0] = '\0';
+
+    const char *name_end = strrchr(text, ')');
+
+    return name_end && !strncmp(name_end, ") T", 3);
+}
+
 int client_send(const char *vm, const char *method, const char *path, json_t *body,
                 struct vmm_error *err)
 {
@@ -52,7 +81,14 @@ int client_send(const char *vm, const char *method, const char *path, json_t *bo
                                   "Content-Type: application/json\r\nContent-Length: %zu\r\n\r\n%s",
                                   method, path, strlen(json), json);
     int fd = length < 0 ? fail(err, -ENOMEM, "out of memory") : client_connect(vm, err);
+    pid_t monitor = client_peer(fd);
 
+    /* A request that was sent now would take effect at some surprising time. */
+    if (fd >= 0 && is_stopped(monitor)) {
+        close(fd);
+        fd = fail(err, -ETIMEDOUT, "the monitor has been stopped by a signal; use 'kill -CONT %d'",
+                  monitor);
+    }
     if (fd >= 0 && send(fd, text, (size_t)length, MSG_NOSIGNAL) != length) {
         fail_errno(err, "cannot send a request to the VM %s", vm);
         close(fd);

@@ -4,12 +4,20 @@
 #include "vmm/api/schema.h"
 #include "vmm/cli/command.h"
 
+#include <sys/types.h>
+
 #define CLIENT_PATIENCE_MS 60000
 
 /* Returns a connection, or a negative errno. */
 int client_connect(const char *vm, struct vmm_error *err);
 
-/* Connects and sends a request. Takes over `body`, which may be NULL. Returns the connection. */
+/* The process at the other end, or 0. */
+pid_t client_peer(int connection);
+
+/*
+ * Connects and sends a request, unless the monitor has been stopped by a signal. Takes over `body`,
+ * which may be NULL. Returns the connection.
+ */
 int client_send(const char *vm, const char *method, const char *path, json_t *body,
                 struct vmm_error *err);
 

@@ -1,4 +1,4 @@
-/* vmm list, stats, pause, resume and stop. */
+/* vmm list, stats, pause, resume, stop and wait. */
 #include "vmm/cli/client.h"
 #include "vmm/cli/output.h"
 
@@ -161,14 +161,6 @@ const struct command resume_command = {
     .run = resume_vm,
 };
 
-static pid_t peer_of(int connection)
-{
-    struct ucred peer = {0};
-
-    getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)});
-    return peer.pid;
-}
-
 /* A monitor gives up its socket last, so after this its name, disks and taps are free. */
 static bool await_end(const char *vm, pid_t monitor)
 {
@@ -181,7 +173,7 @@ static bool await_end(const char *vm, pid_t monitor)
 
         if (connection < 0)
             return true;
-        alive = peer_of(connection) == monitor;
+        alive = client_peer(connection) == monitor;
         if (alive)
             poll(&(struct pollfd){.fd = connection, .events = POLLIN}, 1, END_PATIENCE_MS);
         close(connection);
@@ -213,7 +205,7 @@ static int stop(int argc, char **argv)
     json_t *body = options.graceful ? json_pack("{ss}", "action_type", "SendCtrlAltDel")
                                     : json_pack("{sb}", "force", options.force);
     int connection = client_send(vm, "PUT", options.graceful ? "/actions" : "/vm/stop", body, &err);
-    pid_t monitor = peer_of(connection);
+    pid_t monitor = client_peer(connection);
 
     if (client_receive(connection, CLIENT_PATIENCE_MS, NULL, &err))
         return report_error(&err);
@@ -232,4 +224,40 @@ const struct command stop_command = {
     .min_operands = 1,
     .max_operands = 1,
     .run = stop,
+};
+
+static int wait_for_end(int argc, char **argv)
+{
+    bool json = false;
+    const char *vm = parse_arguments(&wait_command, argc, argv, &json).operands[0];
+    struct vmm_error err;
+    json_t *ending;
+    int connection = client_send(vm, "GET", "/vm/wait", NULL, &err);
+    pid_t monitor = client_peer(connection);
+    int result = client_receive(connection, -1, &ending, &err);
+
+    if (result == -ECONNRESET)
+        ending = json_pack("{ss si ss}", "reason", "error", "status", EXIT_FAILURE, "error",
+                           "the monitor was killed, or has crashed");
+    else if (result && report_error(&err))
+        return EXIT_UNFINISHED;
+    await_end(vm, monitor);
+    if (json)
+        print_json(ending);
+    else
+        puts(text_in(ending, "reason"));
+    result = (int)get_number(ending, "status");
+    json_decref(ending);
+    return result;
+}
+
+const struct command wait_command = {
+    .name = "wait",
+    .usage = "VM [--json]",
+    .summary = "Wait for a VM to end, and say why it did",
+    .details = "The exit status is that of the VM's process, or 125 if there is no such VM.",
+    .flags = json_flags,
+    .min_operands = 1,
+    .max_operands = 1,
+    .run = wait_for_end,
 };

@@ -1,8 +1,10 @@
 /* Commands in the guest: `vmm exec`, and the command of `vmm run -- COMMAND`. */
+#include "vmm/api/monitor.h"
 #include "vmm/cli/client.h"
 
 #include <errno.h>
 #include <poll.h>
+#include <string.h>
 #include <unistd.h>
 
 #define STATE_CHECK_MS       50
@@ -28,10 +30,10 @@ static void wait_while_paused(struct vmm *vm)
 }
 
 /* Init unmounts the disks first. It also ends the agent, perhaps before that has answered. */
-static bool ask_to_power_off(struct vmm *vm)
+bool ask_to_power_off(struct vmm *vm, int timeout_ms)
 {
     static const char *const argv[] = {"/bin/busybox", "poweroff", NULL};
-    struct vmm_command command = {sizeof(command), argv, -1, -1, -1, POWER_OFF_TIMEOUT_MS};
+    struct vmm_command command = {sizeof(command), argv, -1, -1, -1, timeout_ms};
     int status;
 
     wait_while_paused(vm);
@@ -42,7 +44,7 @@ static bool ask_to_power_off(struct vmm *vm)
     return result ? result == -ECONNRESET : status == 0 || status > 128;
 }
 
-int exec_and_power_off(struct vmm *vm, char **argv)
+int exec_and_power_off(struct vmm *vm, char **argv, const struct logger *logger)
 {
     struct vmm_command command = on_our_streams(argv);
     struct vmm_error err;
@@ -53,36 +55,40 @@ int exec_and_power_off(struct vmm *vm, char **argv)
     int result = vmm_exec(vm, &command, &status, &err);
 
     if (result)
-        report_error(&err);
+        logger_fail(logger, err.message);
     /* A guest that has been handed over is not ours to end: the target still needs its pages. */
-    if ((result == -ETIMEDOUT || result == -ENOTSUP || !ask_to_power_off(vm)) &&
+    if ((result == -ETIMEDOUT || result == -ENOTSUP ||
+         !ask_to_power_off(vm, POWER_OFF_TIMEOUT_MS)) &&
         vmm_get_state(vm) == VMM_STATE_RUNNING)
         vmm_stop(vm);
     return result ? EXIT_UNFINISHED : status;
 }
 
-static int connect_agent(const char *vm, uint64_t wait_ms, struct vmm_error *err)
+/* With `to_come`, the VM may not have been started yet. */
+static int connect_agent(const char *vm, uint64_t wait_ms, bool to_come, struct vmm_error *err)
 {
     for (uint64_t start_ms = now_ms(), spent_ms = 0;;) {
         uint64_t left_ms = wait_ms - spent_ms;
         int fd = client_vsock_connect(vm, VMM_AGENT_PORT,
                                       left_ms < ATTEMPT_MS ? (int)left_ms : ATTEMPT_MS, err);
 
-        if (fd != -EAGAIN)
+        if (fd != -EAGAIN && !(to_come && (fd == -ENOENT || fd == -ECONNREFUSED)))
             return fd;
         poll(NULL, 0, STATE_CHECK_MS);
         spent_ms = now_ms() - start_ms;
-        if (spent_ms >= wait_ms)
-            return fail(err, -ETIMEDOUT,
-                        "no agent answered (%s); the guest must be running, and made by "
-                        "vmm-make-guest",
-                        err->message);
+        if (spent_ms < wait_ms)
+            continue;
+        if (fd != -EAGAIN || !strcmp(err->message, PAUSED_MESSAGE))
+            return fd;
+        return fail(err, -ETIMEDOUT,
+                    "no agent answered (%s); the guest must be running, and made by vmm-make-guest",
+                    err->message);
     }
 }
 
 static int exec(int argc, char **argv)
 {
-    uint64_t wait_ms = AGENT_WAIT_MS;
+    uint64_t wait_ms = UINT64_MAX;
     struct arguments arguments = parse_arguments(&exec_command, argc, argv, &wait_ms);
     struct vmm_command command = on_our_streams(arguments.guest_command);
     struct vmm_error err;
@@ -91,7 +97,8 @@ static int exec(int argc, char **argv)
     if (!arguments.guest_command)
         usage_error(&exec_command, "give the command after --, as in: vmm exec VM -- uname -a");
 
-    int fd = connect_agent(arguments.operands[0], wait_ms, &err);
+    bool given = wait_ms != UINT64_MAX;
+    int fd = connect_agent(arguments.operands[0], given ? wait_ms : AGENT_WAIT_MS, given, &err);
 
     if (fd >= 0 && !vmm_exec_stream(fd, &command, &status, &err))
         return status;
@@ -100,7 +107,8 @@ static int exec(int argc, char **argv)
 }
 
 static const struct flag exec_flags[] = {
-    {"wait", "DURATION", flag_duration, 0, "for the agent of a booting guest (default 60s)", 0},
+    {"wait", "DURATION", flag_duration, 0,
+     "for the VM to appear, and for its agent (default: 60s, for the agent alone)", 0},
     {0},
 };
 

@@ -126,7 +126,7 @@ static int configure(struct monitor *monitor, const struct firecracker_options *
 
 static int firecracker(int argc, char **argv)
 {
-    struct firecracker_options options = {0};
+    struct firecracker_options options = {.host.panic_succeeds = true};
     struct host_options *host = &options.host;
     struct vmm_error err;
 

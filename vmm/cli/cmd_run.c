@@ -203,7 +203,12 @@ static int receive(int argc, char **argv)
                         &err))
         foreground_fail(&err);
     make_printable(address);
-    fprintf(stderr, "listening on %s\n", address);
+    if (monitor->logger.format == LOG_JSON) {
+        fail(&err, 0, "listening on %s", address);
+        logger_write(&monitor->logger, VMM_LOG_INFO, err.message);
+    } else {
+        fprintf(stderr, "listening on %s\n", address);
+    }
     foreground_serve();
 }
 

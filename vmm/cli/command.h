@@ -1,6 +1,7 @@
 /* Commands and their flags, as tables that drive parsing, suggestions and help alike. */
 #pragma once
 
+#include "vmm/api/logger.h"
 #include "vmm/api/support.h"
 
 #define EXIT_USAGE      2
@@ -87,8 +88,11 @@ int report_error(const struct vmm_error *err);
 
 extern const struct command run_command, receive_command, restore_command, migrate_command,
     snapshot_command, inspect_command, exec_command, list_command, stats_command, top_command,
-    heat_command, reclaim_command, pause_command, resume_command, stop_command, keygen_command,
-    doctor_command, stress_command, firecracker_command;
+    heat_command, reclaim_command, pause_command, resume_command, stop_command, wait_command,
+    keygen_command, doctor_command, stress_command, firecracker_command;
 
 /* Runs a command in a guest that is booting, then powers it off. Returns the exit status. */
-int exec_and_power_off(struct vmm *vm, char **argv);
+int exec_and_power_off(struct vmm *vm, char **argv, const struct logger *logger);
+
+/* Through the agent. Returns whether the guest has taken that on. */
+bool ask_to_power_off(struct vmm *vm, int timeout_ms);

@@ -17,6 +17,8 @@
 #define GRACE_SECONDS 4
 
 static atomic_int requested, fatal, forbidden_call = -1;
+static atomic_bool shutting_down;
+static struct itimerval shutdown_time;
 static int wake = -1, janitor = -1;
 
 static void clean_up(void)
@@ -82,6 +84,15 @@ static void on_request(int number)
 {
     int saved = errno, first = 0;
 
+    if (number == SIGTERM && timerisset(&shutdown_time.it_value) && !requested) {
+        if (!atomic_exchange(&shutting_down, true))
+            setitimer(ITIMER_REAL, &shutdown_time, NULL);
+        eventfd_write(wake, 1);
+        errno = saved;
+        return;
+    }
+    if (number == SIGALRM && shutting_down && !requested)
+        number = SIGTERM;
     if (!atomic_compare_exchange_strong(&requested, &first, number)) {
         /* timeout(1) and a closing terminal signal twice; only a person or the timer insists. */
         if (number == SIGALRM || number == SIGINT)
@@ -139,6 +150,22 @@ void ending_install(int wake_fd)
               NULL);
     sigaction(SIGSYS, &(struct sigaction){.sa_sigaction = on_violation, .sa_flags = SA_SIGINFO},
               NULL);
+}
+
+void ending_defer_term(uint64_t ms)
+{
+    shutdown_time.it_value = (struct timeval){(time_t)(ms / 1000), (suseconds_t)(ms % 1000 * 1000)};
+}
+
+bool ending_shutdown_asked(void)
+{
+    return shutting_down;
+}
+
+void ending_give_up_shutdown(void)
+{
+    on_request(SIGALRM);
+    shutting_down = false;
 }
 
 int ending_signal(void)

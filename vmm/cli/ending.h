@@ -9,6 +9,13 @@
  */
 void ending_install(int wake_fd);
 
+/* Call it first. SIGTERM then asks for a shutdown, and counts as a request to end after `ms`. */
+void ending_defer_term(uint64_t ms);
+bool ending_shutdown_asked(void);
+
+/* Makes that SIGTERM an ordinary one. */
+void ending_give_up_shutdown(void);
+
 /* The signal that asked the process to end, or 0. */
 int ending_signal(void);
 

@@ -4,6 +4,7 @@
 #include "vmm/api/server.h"
 #include "vmm/api/sockets.h"
 #include "vmm/cli/ending.h"
+#include "vmm/cli/notify.h"
 #include "vmm/cli/terminal.h"
 
 #include <errno.h>
@@ -11,8 +12,10 @@
 #include <grp.h>
 #include <poll.h>
 #include <pwd.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -25,8 +28,8 @@ static struct {
     struct monitor monitor;
     struct vmm_console console;
     char default_name[32];
-    int listener;
-    bool serving;
+    int listener, agent_wait_ms;
+    bool serving, panic_succeeds;
     uint64_t metrics_due_ms;
     char **command;
     pthread_t command_thread;
@@ -37,7 +40,7 @@ void foreground_fail(const struct vmm_error *err)
 {
     terminal_restore();
     if (!ending_signal())
-        report_error(err);
+        logger_fail(&self.monitor.logger, err->message);
     monitor_destroy(&self.monitor);
     ending_exit(self.command ? EXIT_UNFINISHED : EXIT_FAILURE);
 }
@@ -81,6 +84,19 @@ static int open_console(const struct host_options *host, struct vmm_error *err)
     return 0;
 }
 
+static void set_up_log(const struct host_options *host)
+{
+    struct logger *logger = &self.monitor.logger;
+
+    if (!host->verbose && !host->log_format.given)
+        return;
+    logger->level = host->verbose ? VMM_LOG_DEBUG : VMM_LOG_INFO;
+    logger->format = host->log_format.value;
+    /* These open files the first time, which the library's threads may not. */
+    tzset();
+    json_object_seed(0);
+}
+
 struct monitor *foreground_open(struct host_options *host, char **guest_command)
 {
     struct monitor *monitor = &self.monitor;
@@ -90,9 +106,15 @@ struct monitor *foreground_open(struct host_options *host, char **guest_command)
     snprintf(self.default_name, sizeof(self.default_name), "vm-%d", getpid());
     if (monitor_init(monitor, host->name ? host->name : self.default_name, &err))
         foreground_fail(&err);
-    if (host->verbose)
-        monitor->logger.level = VMM_LOG_DEBUG;
+    set_up_log(host);
+    self.panic_succeeds = host->panic_succeeds;
 
+    int result = notify_open();
+
+    if (result && fail(&err, result, "cannot reach $NOTIFY_SOCKET: %s", strerror(-result)))
+        logger_write(&monitor->logger, VMM_LOG_WARNING, err.message);
+    self.agent_wait_ms = host->term_timeout_ms < INT_MAX ? (int)host->term_timeout_ms : INT_MAX;
+    ending_defer_term(host->term_timeout_ms);
     ending_install(monitor->wake_fd);
     if ((!host->no_api && open_control_socket(host, &err)) ||
         (host->user && self.listener >= 0 && ending_keep_privileges(self.listener, &err)) ||
@@ -143,7 +165,7 @@ struct vmm *foreground_create_vm(const struct host_options *host)
 
 static void *run_guest_command(void *unused)
 {
-    self.command_status = exec_and_power_off(self.monitor.vm, self.command);
+    self.command_status = exec_and_power_off(self.monitor.vm, self.command, &self.monitor.logger);
     return unused;
 }
 
@@ -194,11 +216,33 @@ static int keep_metrics(void)
     return (int)(self.metrics_due_ms - now);
 }
 
+/* Returns whether there is a guest to wait for. One that has been handed over is on its way out. */
+static bool begin_shutdown(struct vmm *vm, enum vmm_state state)
+{
+    struct logger *logger = &self.monitor.logger;
+    struct vmm_error err;
+
+    notify("STOPPING=1");
+    if (!has_guest(state) || state == VMM_STATE_HANDED_OVER)
+        return has_guest(state);
+    logger_write(logger, VMM_LOG_INFO, "asking the guest to shut down");
+    if (!vmm_resume(vm, &err) &&
+        (!vmm_ctrl_alt_del(vm, &err) || ask_to_power_off(vm, self.agent_wait_ms)))
+        return true;
+    fail(&err, 0, "cannot ask the guest to shut down: %s", err.message);
+    if (!ending_signal()) {
+        logger_write(logger, VMM_LOG_WARNING, err.message);
+        ending_give_up_shutdown();
+    }
+    return false;
+}
+
 static void main_loop(void)
 {
     struct monitor *monitor = &self.monitor;
-    bool had_guest = false;
+    bool had_guest = false, shutting_down = false;
 
+    notify("READY=1\nMAINPID=%d", getpid());
     while (!ending_signal() && !monitor->stopping) {
         struct vmm *vm = monitor->vm;
 
@@ -212,6 +256,10 @@ static void main_loop(void)
         if (has_guest(state) && !had_guest)
             vmm_list_devices(vm, own_vsock, NULL, NULL);
         had_guest = has_guest(state);
+        notify("STATUS=%s", vmm_state_name(state));
+        if (ending_shutdown_asked() && !shutting_down &&
+            !(shutting_down = begin_shutdown(vm, state)))
+            return;
 
         /* Until there is a guest, Ctrl-C is for the monitor. */
         bool typing = had_guest && terminal_take();
@@ -264,25 +312,33 @@ void foreground_serve(void)
     }
 
     main_loop();
+    notify("STOPPING=1");
     terminal_restore();
+    if (ending_shutdown_asked() && ending_signal() == SIGTERM)
+        logger_write(&monitor->logger, VMM_LOG_WARNING,
+                     "the guest has not shut down in time, so its plug is pulled");
 
     struct vmm *vm = monitor->vm;
+    bool failed = false, alone = true;
 
     if (vm) {
+        struct vmm_error lost;
+
         vmm_stop(vm);
-        if (vmm_wait(vm, -1, &reason, &err))
-            status = report_error(&err);
-        metrics_flush(monitor, &err);
+        failed = vmm_wait(vm, -1, &reason, &err);
+        metrics_flush(monitor, &lost);
     }
-
-    bool alone = server_stop();
-
+    if (failed)
+        logger_fail(&monitor->logger, err.message);
+    if (failed && !(reason == VMM_EXIT_PANIC && self.panic_succeeds))
+        status = EXIT_FAILURE;
     if (self.command) {
-        bool joined = join_guest_command(reason);
-
-        status = joined ? self.command_status : EXIT_UNFINISHED;
-        alone = alone && joined;
+        alone = join_guest_command(reason);
+        status = alone ? self.command_status : EXIT_UNFINISHED;
     }
+    monitor_end(monitor, reason, ending_signal() ? 128 + ending_signal() : status,
+                failed ? err.message : NULL);
+    alone = server_stop() && alone;
     if (alone)
         monitor_destroy(monitor);
     ending_exit(status);

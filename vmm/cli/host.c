@@ -6,7 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#define MS_PER_SECOND 1000
+#define MS_PER_SECOND           1000
+#define DEFAULT_TERM_TIMEOUT_MS 30000
 
 /* A limit of so much a second. */
 static FLAG_PARSER(set_bandwidth)
@@ -136,6 +137,14 @@ static FLAG_PARSER(set_limit)
     return *(uint64_t *)field ? 0 : fail(err, -EINVAL, "it must be more than zero");
 }
 
+static FLAG_PARSER(set_log_format)
+{
+    struct host_options *host = field;
+
+    host->log_format.given = true;
+    return flag_choice(flag, text, &host->log_format.value, err);
+}
+
 #define HOST(member) offsetof(struct host_options, member)
 
 const struct flag host_flags[] = {
@@ -151,7 +160,12 @@ const struct flag host_flags[] = {
      "append the serial port's output here, with no input", 0},
     {"user", "USER", flag_text, HOST(user), "become this user once KVM is open", 0},
     {"no-sandbox", NULL, flag_set, HOST(no_sandbox), "do without the seccomp filters", 0},
-    {"verbose", NULL, flag_set, HOST(verbose), "log more than warnings", 0},
+    {"verbose", NULL, flag_set, HOST(verbose), "log everything that happens to the VM", 0},
+    {"log-format", "text|json", set_log_format, 0, "log events, with the time and the name", 0},
+    {"on-term", "kill|shutdown", flag_choice, HOST(on_term),
+     "whether SIGTERM pulls the plug (default) or lets the guest shut down", 0},
+    {"term-timeout", "DURATION", flag_period, HOST(term_timeout_ms),
+     "how long that shutdown may take (default 30s)", 0},
     {0},
 };
 
@@ -186,6 +200,10 @@ void host_options_finish(const struct command *command, struct host_options *hos
     if (host->name && sockets_check_name(host->name, &err))
         usage_error(command, "--name: %s", err.message);
 
+    if (host->term_timeout_ms && host->on_term != TERM_SHUTDOWN)
+        usage_error(command, "--term-timeout goes with --on-term shutdown");
+    if (!host->term_timeout_ms && host->on_term == TERM_SHUTDOWN)
+        host->term_timeout_ms = DEFAULT_TERM_TIMEOUT_MS;
     host->config.size = sizeof(host->config);
     host->config.disks = host->disks;
     host->config.nets = host->nets;

@@ -10,6 +10,16 @@ struct host_options {
     struct vmm_net nets[VMM_MAX_NETS];
     struct cpu_list pins;
     const char *name, *socket_path, *console_path, *user;
+    enum {
+        TERM_KILL,
+        TERM_SHUTDOWN
+    } on_term;
+    uint64_t term_timeout_ms;
+    struct {
+        bool given;
+        int value; /* enum log_format */
+    } log_format;
+    bool panic_succeeds; /* as with Firecracker */
     bool no_api, no_sandbox, verbose;
 };
 

@@ -14,6 +14,7 @@ program_sources += files(
   'ending.c',
   'foreground.c',
   'host.c',
+  'notify.c',
   'output.c',
   'plot.c',
   'stress_report.c',

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "vmm/core/panic.h"
 #include "vmm/core/vcpu.h"
 
 /* "x86_64" or "arm64". */

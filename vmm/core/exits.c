@@ -12,6 +12,13 @@ struct memory_fault_exit {
     uint64_t flags, gpa, size;
 };
 
+/* And for KVM_EXIT_SYSTEM_EVENT, whose fields have other names in each kernel's header. */
+struct system_event_exit {
+    uint32_t type, count;
+    uint64_t flags;
+};
+#define RESET_FLAG_WARM 1 /* PSCI's SYSTEM_RESET2 */
+
 /* A page that faults this often in a row, though the pager has it, will never work. */
 #define MAX_SAME_FAULTS 1000
 
@@ -123,12 +130,17 @@ static int mmio(struct vcpu *vcpu, struct vmm_error *err)
 static int system_event(struct vcpu *vcpu, struct vmm_error *err)
 {
     uint32_t type = vcpu->run->system_event.type;
+    struct system_event_exit event;
 
+    memcpy(&event, vcpu->run->padding, sizeof(event));
     if (type != KVM_SYSTEM_EVENT_SHUTDOWN && type != KVM_SYSTEM_EVENT_RESET)
         return error_set(err, EIO, "vCPU %u at %#" PRIx64 " reported %s (system event %u)",
                          vcpu->index, arch_vcpu_pc(vcpu),
                          type == KVM_SYSTEM_EVENT_CRASH ? "a crash" : "something unknown", type);
-    vm_exit(vcpu->vm, type == KVM_SYSTEM_EVENT_RESET ? VMM_EXIT_RESET : VMM_EXIT_POWER_OFF, NULL);
+    if (type == KVM_SYSTEM_EVENT_RESET)
+        vm_reset(vcpu->vm, event.flags & RESET_FLAG_WARM);
+    else
+        vm_exit(vcpu->vm, VMM_EXIT_POWER_OFF, NULL);
     return 0;
 }
 

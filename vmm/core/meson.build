@@ -4,6 +4,7 @@ lib_sources += files(
   'exits.c',
   'kvm.c',
   'memory.c',
+  'panic.c',
   'vcpu.c',
   'vcpu_stats.c',
   'vm.c',

@@ -20,7 +20,7 @@ struct vm_config {
     int64_t halt_poll_ns;
     const struct log *log;
     const struct spawner *spawner;
-    /* The guest has ended; `error` comes with VMM_EXIT_FAILED. Any thread. Must not block. */
+    /* The guest has ended; `error` comes with a failure or a panic. Any thread; must not block. */
     void (*exited)(void *opaque, enum vmm_exit reason, const struct vmm_error *error);
     void *opaque;
 };
@@ -41,6 +41,7 @@ struct vm {
     struct vcpu *vcpus;
     unsigned vcpu_count; /* created so far; config.cpus in the end */
     struct arch_vm *arch;
+    uint64_t panic_mark_gpa;
     /* On a vCPU's thread: runs the guest for as long as that is the order. */
     int (*run)(struct vcpu *vcpu, struct vmm_error *err);
 

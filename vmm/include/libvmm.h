@@ -26,6 +26,9 @@
 
 #ifdef __cplusplus
 extern "C" {
+/* Six functions have the names of their options' structs; the end of this file has other names. */
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wshadow"
 #endif
 
 #define VMM_API __attribute__((visibility("default")))
@@ -246,10 +249,14 @@ enum vmm_exit {
     VMM_EXIT_STOPPED,
     VMM_EXIT_MIGRATED,
     VMM_EXIT_FAILED,
+    VMM_EXIT_PANIC, /* of the guest's kernel, and a failure too */
 };
 
 /* "empty", "incoming", "running", "paused", "handed_over" or "exited". */
 VMM_API const char *vmm_state_name(enum vmm_state state);
+
+/* "none", "poweroff", "reboot", "stopped", "migrated", "error" or "panic". */
+VMM_API const char *vmm_exit_name(enum vmm_exit reason);
 
 /* The state now. */
 VMM_API enum vmm_state vmm_get_state(struct vmm *vm);
@@ -622,6 +629,13 @@ VMM_API int vmm_stress(const struct vmm_stress *options, struct vmm_stress_resul
                        struct vmm_error *err);
 
 #ifdef __cplusplus
+typedef struct vmm_boot vmm_boot_options;
+typedef struct vmm_migrate vmm_migrate_options;
+typedef struct vmm_receive vmm_receive_options;
+typedef struct vmm_snapshot vmm_snapshot_options;
+typedef struct vmm_restore vmm_restore_options;
+typedef struct vmm_stress vmm_stress_options;
+#pragma GCC diagnostic pop
 }
 #endif
 

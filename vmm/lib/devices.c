@@ -1,4 +1,6 @@
 /* The public calls for devices. */
+#include <inttypes.h>
+
 #include "vmm/lib/handle.h"
 
 int vmm_list_devices(struct vmm *vm, vmm_device_fn report, void *opaque, struct vmm_error *err)
@@ -15,8 +17,9 @@ int vmm_set_disk_path(struct vmm *vm, const char *id, const char *path, struct v
         return error_set(err, EINVAL, "give a disk's id and a path");
     /* A job has recorded the disks already. */
     ret = machine_begin_change(machine, true, err);
-    return machine_end_change(
-        machine, ret ? ret : devices_set_disk_path(machine_devices(machine), id, path, err));
+    if (!ret && !(ret = devices_set_disk_path(machine_devices(machine), id, path, err)))
+        log_info(machine_log(machine), "disk %s: now %s", id, path);
+    return machine_end_change(machine, ret);
 }
 
 static int set_limits(struct machine *machine, enum vmm_device_kind kind, const char *id,
@@ -28,8 +31,9 @@ static int set_limits(struct machine *machine, enum vmm_device_kind kind, const 
     if (!id)
         return error_set(err, EINVAL, "give the device's id");
     ret = machine_begin_change(machine, false, err);
-    return machine_end_change(
-        machine, ret ? ret : devices_set_limits(machine_devices(machine), kind, id, in, out, err));
+    if (!ret && !(ret = devices_set_limits(machine_devices(machine), kind, id, in, out, err)))
+        log_info(machine_log(machine), "%s: new rate limit", id);
+    return machine_end_change(machine, ret);
 }
 
 int vmm_set_disk_limit(struct vmm *vm, const char *id, const struct vmm_rate_limit *limit,
@@ -51,6 +55,9 @@ static int set_balloon(struct machine *machine, const uint64_t *target_bytes,
 
     if (!ret)
         ret = devices_set_balloon(machine_devices(machine), target_bytes, interval_ms, err);
+    if (!ret && target_bytes)
+        log_info(machine_log(machine), "balloon: asked to hold %" PRIu64 " MiB",
+                 *target_bytes >> 20);
     return machine_end_change(machine, ret);
 }
 

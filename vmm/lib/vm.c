@@ -86,6 +86,18 @@ const char *vmm_state_name(enum vmm_state state)
     return machine_state_name(state);
 }
 
+const char *vmm_exit_name(enum vmm_exit reason)
+{
+    static const char *const names[] = {
+        [VMM_EXIT_NONE] = "none",         [VMM_EXIT_POWER_OFF] = "poweroff",
+        [VMM_EXIT_RESET] = "reboot",      [VMM_EXIT_STOPPED] = "stopped",
+        [VMM_EXIT_MIGRATED] = "migrated", [VMM_EXIT_FAILED] = "error",
+        [VMM_EXIT_PANIC] = "panic",
+    };
+
+    return (size_t)reason < ARRAY_SIZE(names) ? names[reason] : "unknown";
+}
+
 enum vmm_state vmm_get_state(struct vmm *vm)
 {
     return machine_state(vm->machine);

@@ -172,8 +172,10 @@ int machine_boot(struct machine *machine, const struct vmm_boot *boot, struct vm
     ret = shape->builtin
               ? describe_builtin(boot, shape->cpus, &image, cmdline, sizeof(cmdline), err)
               : open_kernel(boot, shape->memory_bytes, &image, err);
-    if (!ret)
+    if (!ret) {
+        log_info(&machine->log, "booting %s", image.kernel.name);
         ret = build(machine, boot, NULL, err);
+    }
     if (!ret)
         ret = devices_claim(machine->devices, err);
     if (!ret)

@@ -70,8 +70,15 @@ static void job_main(void *opaque)
     struct vmm_error error = {0};
     int ret;
 
+    log_info(&machine->log, "%s: started", job->ops->name);
     ret = job->ops->run(job, job->context, &error);
     stop_working(job);
+    if (ret)
+        log_info(&machine->log, "%s: %s", job->ops->name, error.message);
+    else
+        log_info(&machine->log, "%s: completed in %.1f ms, with %.1f ms of downtime",
+                 job->ops->name, (double)job->status.total_us / 1000,
+                 (double)job->status.downtime_us / 1000);
     if (job->ops->destroy)
         job->ops->destroy(job->context);
     finish(job, ret, &error);

@@ -208,15 +208,18 @@ static int refuse_state(enum vmm_state state, struct vmm_error *err)
 /* Exiting is final, and can happen at any moment. */
 static int set_state(struct machine *machine, enum vmm_state state, struct vmm_error *err)
 {
-    int ret = 0;
+    enum vmm_state before;
 
     pthread_mutex_lock(&machine->lock);
-    if (machine->state == VMM_STATE_EXITED)
-        ret = refuse_state(machine->state, err);
-    else
+    before = machine->state;
+    if (before != VMM_STATE_EXITED)
         set_state_locked(machine, state);
     pthread_mutex_unlock(&machine->lock);
-    return ret;
+    if (before == VMM_STATE_EXITED)
+        return refuse_state(before, err);
+    if (state != before)
+        log_info(&machine->log, "state: %s", machine_state_name(state));
+    return 0;
 }
 
 enum vmm_state machine_state(struct machine *machine)
@@ -443,7 +446,7 @@ int machine_wait(struct machine *machine, uint64_t deadline_ns, enum vmm_exit *r
         *reason = machine->exit_reason;
     if (machine->state != VMM_STATE_EXITED)
         ret = error_set(err, ETIMEDOUT, "the VM has not exited yet");
-    else if (machine->exit_reason == VMM_EXIT_FAILED)
+    else if (machine->exit_reason == VMM_EXIT_FAILED || machine->exit_reason == VMM_EXIT_PANIC)
         ret = error_copy(err, &machine->exit_error);
     pthread_mutex_unlock(&machine->lock);
     return ret;

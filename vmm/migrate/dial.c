@@ -26,6 +26,12 @@ static int explain_silence(const struct side *side, int ret, struct vmm_error *e
 
     struct vmm_error cause = *err;
 
+    /* One that objects to a key hangs up. */
+    if (ret == -ETIMEDOUT)
+        return error_set(err, ret,
+                         "no handshake with %s: %s; is it a 'vmm receive'? If so, it is stopped or "
+                         "cannot take connections, and its log says why",
+                         side->address.text, cause.message);
     return error_set(err, ret, "no handshake with %s: %s; is it a 'vmm receive' %s?",
                      side->address.text, cause.message,
                      side->key ? "with the same key" : "without a key");

@@ -104,9 +104,13 @@ static struct caller *accept_caller(struct listener *listener)
 {
     int fd = accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     struct link *link = NULL;
+    struct vmm_error error;
 
-    if (fd < 0 && errno != EAGAIN && errno != ECONNABORTED)
+    if (fd < 0 && errno != EAGAIN && errno != ECONNABORTED) {
+        error_write_errno(&error, error_negative(errno), "cannot take a source's connection");
+        log_limited(listener->log, &listener->complaints, "%s", error.message);
         listener->rest_until_ns = deadline_after_ms(ACCEPT_REST_MS);
+    }
     if (fd < 0 || link_create(fd, listener->key, true, &link, NULL))
         return NULL;
 

@@ -84,8 +84,8 @@ static bool guest_has_finished(struct machine *machine)
 {
     enum vmm_exit reason;
 
-    return !machine_wait(machine, 0, &reason, NULL) &&
-           (reason == VMM_EXIT_POWER_OFF || reason == VMM_EXIT_RESET);
+    machine_wait(machine, 0, &reason, NULL);
+    return reason == VMM_EXIT_POWER_OFF || reason == VMM_EXIT_RESET || reason == VMM_EXIT_PANIC;
 }
 
 static int give_up(struct incoming *in, struct vmm_error *err)

@@ -171,6 +171,7 @@ int snapshot_restore(struct snapshot_history *history, const struct vmm_restore 
         ret = machine_reserve(restore.machine, false, err);
     if (ret)
         return ret;
+    log_info(machine_log(restore.machine), "restoring %s", options->path);
     if (image_open(options->path, &restore.image, &error) ||
         image_set_memory(restore.image, options, &error) || load(&restore, &error) ||
         start(&restore, &error)) {
