@@ -70,7 +70,9 @@ static int create_virtio(struct devices *devices, const struct vmm_config *confi
 
     if (!specs)
         return error_no_memory(err);
-    ret = boot ? specs_from_boot(specs, config, boot, err) : specs_code(specs, shape, err);
+    ret = shape ? specs_code(specs, shape, err) : specs_from_boot(specs, config, boot, err);
+    for (uint32_t i = 0; boot && i < specs->count; i++)
+        specs->list[i].saved = false;
     if (!ret && !boot)
         ret = specs_match(specs, config, err);
     if (!ret && specs->count && devices->env->paged)

@@ -12,7 +12,8 @@ struct devices;
 /*
  * Opens and attaches the devices: with `boot`, those that it and `config` ask for; with `shape`,
  * those that devices_save_shape() recorded, on the host files that `config` names. It names any
- * that is missing or different, and touches no guest memory. `env` and `config` outlive the set.
+ * that is missing or different, and touches no guest memory. With both, for a reboot, it opens
+ * what `shape` had open. `env` and `config` outlive the set.
  */
 int devices_create(struct device_env *env, const struct vmm_config *config,
                    const struct vmm_boot *boot, struct state *shape, struct devices **devices,

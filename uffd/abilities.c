@@ -25,6 +25,11 @@ const struct backing_kind backing_kinds[PAGER_BACKINGS] = {
      &backing_outside_shared},
 };
 
+bool backing_is_shareable(enum pager_backing backing)
+{
+    return backing_kinds[backing].ops->shareable;
+}
+
 const char *ability_verb(enum ability ability)
 {
     static const char *const verbs[ABILITIES] = {

@@ -45,6 +45,9 @@ struct backing_kind {
 
 extern const struct backing_kind backing_kinds[PAGER_BACKINGS];
 
+/* See pager_share(). */
+bool backing_is_shareable(enum pager_backing backing);
+
 /* What completes "it can...". */
 const char *ability_verb(enum ability ability);
 

@@ -25,6 +25,7 @@ struct mapping {
     uint64_t units, block_units;
     int pagemap_fd; /* or -1 */
     atomic_bool watched;
+    bool shared;                                                      /* with another process */
     void (*lost)(struct mapping *map, const struct vmm_error *error); /* ends the guest */
 
     /* The backing's own. mapping_destroy() closes, unmaps and frees them. */
@@ -57,6 +58,7 @@ struct backing {
     uint64_t (*resident_bytes)(struct mapping *map);
     /* Optional: waits until held units can be touched. */
     int (*reach)(struct mapping *map, struct span span);
+    bool shareable; /* all of it is in `fd`, and `create` takes config->memory_fd */
 
     /* ---- With CAN_FETCH or CAN_EVICT. By default, pages are installed with UFFDIO_COPY. ---- */
     bool huge;      /* a whole block is better moved in, and a split one collapsed */

@@ -1,11 +1,29 @@
 /* Memory in a file of its own: a memfd, in small pages or on hugetlb. The alias never faults. */
+#include <fcntl.h>
+#include <linux/magic.h>
 #include <linux/memfd.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "uffd/backing.h"
 #include "vmm/base/file.h"
+
+static int adopt(struct mapping *map, bool hugetlb, struct vmm_error *err)
+{
+    struct statfs system;
+    struct stat file;
+
+    map->shared = true;
+    map->fd = fcntl(map->config->memory_fd, F_DUPFD_CLOEXEC, 0);
+    if (map->fd < 0 || fstat(map->fd, &file) || fstatfs(map->fd, &system))
+        return error_errno(err, "cannot take the source's memory");
+    if ((uint64_t)file.st_size != map->config->size_bytes ||
+        system.f_type != (hugetlb ? HUGETLBFS_MAGIC : TMPFS_MAGIC))
+        return error_set(err, EINVAL, "the source's memory has another size or backend");
+    return 0;
+}
 
 static int create(struct mapping *map, struct vmm_error *err)
 {
@@ -21,8 +39,13 @@ static int create(struct mapping *map, struct vmm_error *err)
         return error_set(err, EFBIG,
                          "shared guest memory counts as a file, and is larger than the file size "
                          "limit; raise it (ulimit -f)");
-    map->fd = memfd_create("guest", MFD_CLOEXEC | (hugetlb ? MFD_HUGETLB | size_flag : 0));
-    if (map->fd >= 0 && !ftruncate(map->fd, (off_t)bytes) &&
+    int ret = map->config->memory_fd ? adopt(map, hugetlb, err) : 0;
+
+    if (ret)
+        return ret;
+    if (!map->shared)
+        map->fd = memfd_create("guest", MFD_CLOEXEC | (hugetlb ? MFD_HUGETLB | size_flag : 0));
+    if (map->fd >= 0 && (map->shared || !ftruncate(map->fd, (off_t)bytes)) &&
         !map_over(map->layout.base, bytes, MAP_SHARED, map->fd, 0) &&
         (map->alias = map_aligned(map, bytes, MADV_NORMAL)) &&
         !map_over(map->alias, bytes, MAP_SHARED, map->fd, 0))
@@ -111,7 +134,7 @@ static int find_accessed(struct mapping *map, struct span span, uint64_t *access
 #define SHARED .create = create, .drop = drop, .resident_bytes = resident_bytes
 #define WRITE_PROTECTED                                                                            \
     SHARED, .protection_mode = UFFDIO_REGISTER_MODE_WP, .protect = protect_writes,                 \
-            .lend = lend_protected
+            .lend = lend_protected, .shareable = true
 
 const struct backing backing_memfd = {WRITE_PROTECTED, .find_data = find_data, .read = read_memfd,
                                       .arm = arm, .find_accessed = find_accessed};

@@ -97,6 +97,18 @@ int pager_create(const struct pager_config *config, struct pager **out, struct v
     return ret;
 }
 
+int pager_share(struct pager *pager)
+{
+    pager->map.shared = true;
+    return pager->map.fd;
+}
+
+void pager_disown(struct pager *pager)
+{
+    if (pager->map.shared)
+        mprotect(pager->map.layout.base, pager->config.size_bytes, PROT_NONE);
+}
+
 static void release_source(struct page_source *source)
 {
     if (source && source->release)

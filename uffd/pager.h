@@ -27,6 +27,7 @@ struct pager_config {
     uint64_t stripe_bytes, stripe_origin_bytes;
     int device_fd;            /* an open /dev/userfaultfd, which stays the caller's, or -1 */
     int pagemap_fd;           /* the same for /proc/self/pagemap, or 0 */
+    int memory_fd;            /* the same for what pager_share() gave another process, or 0 */
     const unsigned *pin_cpus; /* queue i's handlers run on pin_cpus[i % pin_count] */
     size_t pin_count;
     const struct spawner *spawner;
@@ -64,6 +65,15 @@ void pager_shutdown(struct pager *pager);
 void pager_destroy(struct pager *pager);
 
 const struct pager_layout *pager_layout(const struct pager *pager);
+
+/*
+ * Of a shareable backing whose pages are all here, and stay so: its file, for another process to go
+ * on with. The descriptor stays the pager's.
+ */
+int pager_share(struct pager *pager);
+
+/* Puts memory that another process has too out of reach, so that not even KVM writes to it. */
+void pager_disown(struct pager *pager);
 
 /* ---- Access by the monitor ---- */
 

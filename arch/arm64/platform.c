@@ -156,6 +156,13 @@ uint64_t arch_vcpu_pc(struct vcpu *vcpu)
     return pc;
 }
 
+bool arch_vcpu_has_stopped(struct vcpu *vcpu)
+{
+    struct kvm_mp_state mp;
+
+    return !kvm_ioctl(vcpu->fd, KVM_GET_MP_STATE, &mp, NULL) && mp.mp_state == KVM_MP_STATE_STOPPED;
+}
+
 int arch_vcpu_exit(struct vcpu *vcpu, struct vmm_error *err)
 {
     const struct kvm_run *run = vcpu->run;

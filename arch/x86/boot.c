@@ -167,7 +167,7 @@ static void write_zero_page(const struct vm *vm, const struct boot_image *image,
 static int write_cmdline(const struct vm *vm, const char *cmdline, size_t max_bytes, char *text,
                          struct vmm_error *err)
 {
-    char devices[MAX_SLOTS * 48] = " ", *whole;
+    char devices[(MAX_SLOTS + 1) * 48] = " ", *whole;
     size_t length = 0;
 
     for (const struct device_slot *slot = vm->slots; slot < vm->slots + vm->slot_count; slot++)
@@ -175,6 +175,11 @@ static int write_cmdline(const struct vm *vm, const char *cmdline, size_t max_by
             length +=
                 (size_t)snprintf(devices + length, sizeof(devices) - length,
                                  " virtio_mmio.device=4K@%#" PRIx64 ":%u", slot->base, slot->irq);
+    /* Common in other monitors' examples, these two leave interrupts to a PIC that ACPI denies. */
+    if (!cmdline_has(cmdline, "acpi=off"))
+        length += (size_t)snprintf(devices + length, sizeof(devices) - length, "%s%s",
+                                   cmdline_has(cmdline, "noapic") ? " apic" : "",
+                                   cmdline_has(cmdline, "i8042.nopnp") ? " i8042.nopnp=0" : "");
     if (strlen(cmdline) + length > max_bytes)
         return error_set(err, E2BIG,
                          "the command line is too long: it has %zu bytes, the devices add %zu, and "

@@ -1,4 +1,5 @@
 /* Explains the exits that mean a guest cannot go on. */
+#include <asm/processor-flags.h>
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -20,6 +21,18 @@ uint64_t arch_vcpu_pc(struct vcpu *vcpu)
     kvm_ioctl(vcpu->fd, KVM_GET_REGS, &regs, NULL);
     kvm_ioctl(vcpu->fd, KVM_GET_SREGS, &sregs, NULL);
     return sregs.cs.base + regs.rip;
+}
+
+bool arch_vcpu_has_stopped(struct vcpu *vcpu)
+{
+    struct kvm_mp_state mp;
+    struct kvm_regs regs;
+
+    if (kvm_ioctl(vcpu->fd, KVM_GET_MP_STATE, &mp, NULL) ||
+        kvm_ioctl(vcpu->fd, KVM_GET_REGS, &regs, NULL))
+        return false;
+    return mp.mp_state == KVM_MP_STATE_UNINITIALIZED || mp.mp_state == KVM_MP_STATE_INIT_RECEIVED ||
+           (mp.mp_state == KVM_MP_STATE_HALTED && !(regs.rflags & X86_EFLAGS_IF));
 }
 
 static void describe_instruction(struct vcpu *vcpu, uint64_t pc, char *text, size_t capacity)

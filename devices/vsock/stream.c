@@ -63,7 +63,7 @@ static uint32_t credit(const struct stream *stream)
 
 void stream_accept(struct stream *stream, const struct virtio_vsock_hdr *request)
 {
-    stream->state = STREAM_OPEN;
+    stream->state = stream->socket.fd < 0 ? STREAM_DIALLING : STREAM_OPEN;
     stream->guest_port = request->src_port;
     stream->guest_knows = true;
     stream->owed_op = VIRTIO_VSOCK_OP_RESPONSE;
@@ -163,7 +163,7 @@ void stream_receive(struct stream *stream, const struct virtio_vsock_hdr *header
     note_credit(stream, header);
     if (header->op == VIRTIO_VSOCK_OP_RST)
         stream->guest_knows = false;
-    if (!obey(stream, header, chain))
+    if (stream->state == STREAM_DIALLING || !obey(stream, header, chain))
         stream->state = STREAM_DRAINING;
 }
 
@@ -292,6 +292,8 @@ void stream_watch(struct stream *stream)
 {
     uint32_t events = EPOLLHUP;
 
+    if (stream->socket.fd < 0)
+        return;
     if (!stream->readable && (stream->state == STREAM_GREETING || wants_input(stream)))
         events |= EPOLLIN;
     if (!stream->writable && stream->backlog_bytes)

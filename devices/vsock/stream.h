@@ -14,6 +14,7 @@
 enum stream_state {
     STREAM_GREETING, /* the host program has yet to finish "CONNECT PORT\n" */
     STREAM_CALLING,  /* the guest has yet to accept */
+    STREAM_DIALLING, /* the host program has yet to accept, so there is no socket */
     STREAM_OPEN,
     STREAM_DRAINING, /* over for the guest, but the host has yet to read its last bytes */
     STREAM_CLOSED,
@@ -38,7 +39,7 @@ struct stream {
     unsigned greeting_bytes;
 };
 
-/* Takes `fd`, even if it fails. The stream starts as STREAM_GREETING. */
+/* Takes `fd`, which may be -1, even if it fails. The stream starts as STREAM_GREETING. */
 struct stream *stream_create(struct virtio *device, int fd, uint32_t host_port);
 void stream_destroy(struct stream *stream);
 

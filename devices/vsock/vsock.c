@@ -26,6 +26,7 @@
 #define HOST_PORT_BASE   (1u << 30) /* for the host's connections; as many again follow */
 #define EVENT_TIMEOUT_MS 10000      /* for a driver that never gives event buffers back */
 #define ACCEPT_RETRY_MS  100
+#define DIAL_RETRY_MS    10
 
 enum {
     RX,
@@ -50,6 +51,7 @@ struct vsock {
     struct loop_watch listener; /* its fd is -1 without a path, or while that is given up */
     struct stat listener_file;
     bool callers_waiting;
+    uint64_t dial_ns; /* when to try full backlogs again */
 
     struct stream *streams[MAX_STREAMS];
     unsigned stream_count, turn;
@@ -132,29 +134,57 @@ static void accept_callers(struct vsock *vsock)
     }
 }
 
-static bool call_host(struct vsock *vsock, const struct virtio_vsock_hdr *request)
+/* Returns a socket, or -EAGAIN while the listener's backlog is full, or a refusal. */
+static int dial_host(struct vsock *vsock, uint32_t port, bool room)
 {
-    const char *base = vsock->virtio.spec->path;
     char path[PATH_MAX + sizeof("_4294967295")];
     struct vmm_error error;
-    struct stream *stream;
     int fd;
 
-    if (!*base)
-        return false;
-    snprintf(path, sizeof(path), "%s_%u", base, request->dst_port);
-    fd = has_room(vsock) ? unix_connect(path, SOCK_NONBLOCK, &error)
-                         : error_set(&error, EMFILE, "it has too many already");
-    if (fd == -EAGAIN)
-        error_write(&error, fd, "the backlog of %s is full", path);
+    snprintf(path, sizeof(path), "%s_%u", vsock->virtio.spec->path, port);
+    fd = room ? unix_connect(path, SOCK_NONBLOCK, &error)
+              : error_set(&error, EMFILE, "it has too many already");
     /* That nobody listens is an answer, and the guest has it. */
-    if (fd < 0 && fd != -ENOENT && fd != -ECONNREFUSED)
+    if (fd < 0 && fd != -ENOENT && fd != -ECONNREFUSED && fd != -EAGAIN)
         log_limited(vsock->virtio.env->log, &vsock->virtio.log_limit,
                     "the guest's vsock connection was refused: %s", error.message);
-    stream = fd < 0 ? NULL : add_stream(vsock, fd, request->dst_port);
+    return fd;
+}
+
+static bool call_host(struct vsock *vsock, const struct virtio_vsock_hdr *request)
+{
+    int fd =
+        *vsock->virtio.spec->path ? dial_host(vsock, request->dst_port, has_room(vsock)) : -ENOENT;
+    struct stream *stream =
+        fd < 0 && fd != -EAGAIN ? NULL : add_stream(vsock, fd < 0 ? -1 : fd, request->dst_port);
+
     if (stream)
         stream_accept(stream, request);
     return stream;
+}
+
+/* No event tells of room in a backlog. It is for the guest to give up. */
+static void dial_again(struct vsock *vsock)
+{
+    bool due = monotonic_ns() >= vsock->dial_ns;
+
+    if (due)
+        vsock->dial_ns = deadline_after_ms(DIAL_RETRY_MS);
+    for (unsigned i = 0; i < vsock->stream_count; i++) {
+        struct stream *stream = vsock->streams[i];
+
+        if (stream->state != STREAM_DIALLING)
+            continue;
+
+        int fd = due ? dial_host(vsock, stream->host_port, true) : -EAGAIN;
+
+        if (fd == -EAGAIN)
+            virtio_serve_at(&vsock->virtio, vsock->dial_ns);
+        else
+            stream->state = fd < 0 ? STREAM_CLOSED : STREAM_OPEN;
+        if (fd >= 0)
+            stream->socket.fd = fd;
+    }
 }
 
 static void route(struct vsock *vsock, const struct virtio_vsock_hdr *header,
@@ -296,6 +326,7 @@ static void serve(struct virtio *device)
     was_full = !has_room(vsock);
     transmit(vsock);
     was_stuck = !can_reply(vsock);
+    dial_again(vsock);
     advance_streams(vsock);
     was_stuck |= !can_reply(vsock);
     if (give_notice(vsock))

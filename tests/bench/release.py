@@ -57,6 +57,7 @@ def saving(vmm: Vmm, folder: Path) -> Iterator[Measure]:
         vm.control("pause")
         return {"Live snapshot of 2 GiB, ms": live["total"], "Its pause, ms": live["pause"],
                 "Longest stall in a live snapshot of 2 GiB, ms": live["stall"],
+                "A write by the guest meanwhile, us": live["write_us"],
                 "Paused snapshot of 2 GiB, ms": paused["total"]}
 
     with start_workload(vmm, snapshot.WRITER, memory="2G") as vm:

@@ -107,9 +107,10 @@ def save_and_time(vm: Vm, folder: Path, *args: str) -> dict[str, float]:
     time.sleep(0.1)  # it notices no stall until it has finished printing
     report = vm.json("snapshot", folder / "snap", *args, timeout=600)
     vm.send("s")
-    stall_ns = int(vm.expect(r"^stats .*max_ns=(\d+)\n")[1])
+    per_sec, stall_ns = map(int, vm.expect(r"^stats .*per_sec=(\d+) .*max_ns=(\d+)\n").groups())
     (folder / "snap").unlink()
-    return {"pause": report["downtime_ms"], "stall": stall_ns / 1e6, "total": report["total_ms"]}
+    return {"pause": report["downtime_ms"], "stall": stall_ns / 1e6, "total": report["total_ms"],
+            "write_us": 1e6 / per_sec}
 
 
 def pause(vmm: Vmm, folder: Path, table: Table) -> None:

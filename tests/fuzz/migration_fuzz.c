@@ -197,9 +197,9 @@ static struct intake *take_pages(struct session *session, struct guest_memory *m
     uint64_t pushed;
     bool sealed;
 
-    require(!intake_create(
-        &(struct intake_config){session, memory, &input->keeper, 1, paging, input->keeper.ages},
-        &intake, NULL));
+    require(!intake_create(&(struct intake_config){session, memory, &input->keeper, 1, paging,
+                                                   input->keeper.ages, false},
+                           &intake, NULL));
     require(!paging || !postcopy || !intake_mark_stale(intake, NULL, NULL));
     take_pushed(session, intake, input);
     sealed = take_stale(session, intake, input);

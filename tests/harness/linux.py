@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import struct
 import subprocess
 import textwrap
 from collections.abc import Iterable, Mapping
@@ -69,3 +70,13 @@ def linux_args(script: str, *, cmdline: str = "", modules: Iterable[str] = (),
     initrd = initramfs(script, modules=modules, programs=programs, files=files)
     return ["--kernel", str(stock_kernel().uncompressed), "--initrd", str(initrd),
             "--cmdline", f"{CMDLINE} {cmdline}".strip()]
+
+
+def tiny_kernel(code: bytes) -> bytes:
+    """An x86 ELF file that starts `code` at 1 MiB, in 32-bit mode."""
+    note = struct.pack("<III4sI", 4, 4, 18, b"Xen", 0x100000)
+    header = struct.pack("<4s3B9xHHIQQQIHHH6x", b"\x7fELF", 2, 1, 1,
+                         2, 62, 1, 0, 64, 0, 0, 64, 56, 2)
+    segments = (struct.pack("<IIQQQQQQ", 4, 0, 176, 0, 0, len(note), 0, 4)
+                + struct.pack("<IIQQQQQQ", 1, 5, 176 + len(note), 0, 0x100000, len(code), 4096, 1))
+    return header + segments + note + code

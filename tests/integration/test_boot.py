@@ -9,7 +9,7 @@ import time
 import pytest
 
 from harness import build_dir, initramfs, linux_args, stock_kernel
-from harness.linux import CMDLINE
+from harness.linux import CMDLINE, tiny_kernel
 
 X86 = platform.machine() == "x86_64"
 
@@ -128,13 +128,8 @@ def test_too_little_memory_says_how_much_is_needed(vmm):
 def test_an_internal_error_shows_the_place_and_the_bytes(vmm, tmp_path):
     # In 32-bit mode: fldl 0xd1000000. KVM must emulate it, as that is no RAM, and cannot.
     code = bytes.fromhex("dd05000000d1")
-    note = struct.pack("<III4sI", 4, 4, 18, b"Xen", 0x100000)
-    header = struct.pack("<4s3B9xHHIQQQIHHH6x", b"\x7fELF", 2, 1, 1,
-                         2, 62, 1, 0, 64, 0, 0, 64, 56, 2)
-    segments = (struct.pack("<IIQQQQQQ", 4, 0, 176, 0, 0, len(note), 0, 4)
-                + struct.pack("<IIQQQQQQ", 1, 5, 176 + len(note), 0, 0x100000, len(code), 4096, 1))
     kernel = tmp_path / "kernel"
-    kernel.write_bytes(header + segments + note + code)
+    kernel.write_bytes(tiny_kernel(code))
     done = vmm("run", "--kernel", kernel, check=False)
     assert done.returncode == 1
     assert "at 0x100000 (bytes dd 05 00 00 00 d1" in done.stderr

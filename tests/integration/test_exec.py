@@ -119,7 +119,6 @@ def test_exec_in_a_guest_that_runs_moves_and_is_restored(vmm, guest, tmp_path):
     interrupted.kill()
     wait_until(lambda: shell(vm, "test -e /hung-up", check=False).returncode == 0)
 
-    # Not 0: until it has chosen a clock source Linux counts ticks, and a slow boot loses some.
     least, most = clock_lead_s(vm)
     survivor = start(vm, "mkfifo /gate; echo up; cat /gate; echo unheard; touch /finished")
     survivor.expect("up\n")

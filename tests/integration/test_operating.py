@@ -16,8 +16,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import TIMEOUT_S, initramfs, migrate, stock_kernel, wait_until
-from harness.api import Client, connect
+from harness import ARCH, TIMEOUT_S, initramfs, migrate, stock_kernel, wait_until
+from harness.api import Api, connect
 from harness.default_guest import default_guest
 from harness.linux import CMDLINE
 
@@ -120,14 +120,17 @@ def test_in_firecrackers_form_a_panic_is_only_a_message(vmm, tmp_path):
 @pytest.mark.linux
 @pytest.mark.arm64
 @pytest.mark.slow("arm64")
-def test_sigterm_lets_even_a_paused_guest_flush(vmm, tmp_path):
+def test_sigterm_lets_a_guest_flush_though_it_is_paused_and_has_firecrackers_options(vmm, tmp_path):
     vmm.env["VMM_GUEST_DIR"] = str(default_guest())
     subprocess.run(["/sbin/mke2fs", "-q", "-t", "ext4", disk := tmp_path / "disk", "8M"], check=True)
-    vm = vmm.run("--append", CMDLINE, "--disk", disk, "--on-term", "shutdown")
+    vm = vmm.run("--append", f"{CMDLINE} noapic i8042.nopnp", "--disk", disk, "--on-term",
+                 "shutdown", "--verbose")
     vm.control(*SHELL, "mount /dev/vda /mnt && echo last words >/mnt/file")
     vm.control("pause")
     vm.kill(signal.SIGTERM)
-    assert (vm.wait(), vm.stderr) == (0, "")
+    # The keyboard reboots, and the agent powers off.
+    ending = "reboot" if ARCH == "amd64" else "poweroff"
+    assert vm.wait() == 0 and vm.stderr.endswith(f"ended: {ending}, status 0\n")
     assert subprocess.run(["/sbin/debugfs", "-R", "cat file", disk],
                           capture_output=True).stdout == b"last words\n"
 
@@ -229,7 +232,7 @@ def test_idle_clients_do_not_use_up_few_descriptors(vmm):
         for _ in range(70):
             clients.enter_context(connect(vm.api_sock))
         assert wait_until(lambda: not vm.control("stats", check=False).returncode)
-        assert Client(vm.api_sock).get("/stats")["state"] == "running"
+        assert Api(vm.api_sock).get("/stats")["state"] == "running"
         migrate(vm)
 
 

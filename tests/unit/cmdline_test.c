@@ -30,9 +30,18 @@ static void words_land_among_the_kernels_arguments(void **state UNUSED)
     }
 }
 
+static void only_the_kernels_whole_words_count(void **state UNUSED)
+{
+    assert_true(cmdline_has("a\tb -- c", "b"));
+    assert_false(cmdline_has("ab b=1 c=\"x b y\" -- b", "b"));
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(words_land_among_the_kernels_arguments)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(words_land_among_the_kernels_arguments),
+        cmocka_unit_test(only_the_kernels_whole_words_count),
+    };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

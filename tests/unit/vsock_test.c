@@ -173,6 +173,36 @@ static void the_guest_reaches_only_the_sockets_beside_the_path(UNUSED void **sta
     assert_needs_reset("cut short");
 }
 
+static void a_call_waits_while_the_backlog_is_full(UNUSED void **state)
+{
+    char path[sizeof(mock.path) + 4];
+    const struct virtio_vsock_hdr *answer;
+
+    start_vsock();
+    snprintf(path, sizeof(path), "%s_7", mock.path);
+    int listener = unix_listen(path, &error);
+
+    assert_int_equal(listen(listener, 0), 0);
+    outgoing.dst_port = 7;
+    for (int i = 0; i < 3; i++, outgoing.src_port++)
+        guest_sends(OP(REQUEST), 0, NULL, 0);
+    assert_int_equal(guest_gets(OP(RESPONSE))->dst_port, GUEST_PORT);
+    assert_null(guest_polls());
+
+    /* The second gives up, and the third is heard once there is room. */
+    outgoing.src_port = GUEST_PORT + 1;
+    guest_sends(OP(RST), 0, NULL, 0);
+    assert_null(guest_polls());
+    close(accept(listener, NULL, NULL));
+    for (int ms = 0; !(answer = guest_polls()) || answer->dst_port == GUEST_PORT; ms++) {
+        assert_true(ms < WAIT_MS);
+        usleep(1000);
+    }
+    assert_true(answer->op == OP(RESPONSE) && answer->dst_port == GUEST_PORT + 2);
+    close(listener);
+    unlink(path);
+}
+
 static void a_guest_that_ignores_credit_is_reset_and_no_earlier_byte_is_lost(UNUSED void **state)
 {
     const struct virtio_vsock_hdr *reply = NULL;
@@ -268,6 +298,7 @@ int main(void)
         mock_test(the_host_sends_within_credit_and_may_half_close),
         mock_test(a_bad_greeting_or_a_refusal_closes_the_socket),
         mock_test(the_guest_reaches_only_the_sockets_beside_the_path),
+        mock_test(a_call_waits_while_the_backlog_is_full),
         mock_test(a_guest_that_ignores_credit_is_reset_and_no_earlier_byte_is_lost),
         mock_test(a_guest_that_takes_no_replies_is_made_to_wait),
         mock_test(new_streams_wait_until_the_guest_has_reset_the_old),

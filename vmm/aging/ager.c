@@ -1,6 +1,8 @@
 /* The ager's thread, and the choice of a method. */
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "vmm/aging/aging.h"
 #include "vmm/aging/kernel.h"
@@ -352,6 +354,20 @@ void ager_stop(struct ager *ager)
     pthread_cond_broadcast(&ager->changed);
     pthread_mutex_unlock(&ager->lock);
     thread_join(&ager->thread);
+}
+
+void ager_reset(struct ager *ager)
+{
+    if (!ager)
+        return;
+    if (ager->keeper.ages && ager->method) {
+        ager->method->destroy(ager->method);
+        ager->method = NULL;
+    }
+    if (ager->store.fd >= 0 && ftruncate(ager->store.fd, 0))
+        log_warning(ager->settings.log, "cannot empty the cold store: %s", strerror(errno));
+    ager->gauges = (struct aging_gauges){0};
+    ager->failure = (struct vmm_error){0};
 }
 
 void ager_destroy(struct ager *ager)

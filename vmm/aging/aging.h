@@ -44,3 +44,6 @@ int ager_reclaim(struct ager *ager, uint64_t bytes, uint64_t *reclaimed_bytes,
 
 /* Reports on cgroups, MGLRU, swap and the cold store, and changes nothing. No check FAILS. */
 void aging_doctor(vmm_check_fn report, void *opaque);
+
+/* After ager_stop() and machine_reset(). Its cgroup and its store stay, as privileges may not. */
+void ager_reset(struct ager *ager);

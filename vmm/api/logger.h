@@ -14,7 +14,7 @@ enum log_format {
 };
 
 struct logger {
-    const char *id;
+    const char *_Atomic id;
     enum log_format format;
     atomic_int fd;    /* -1 for stderr */
     atomic_int level; /* the last vmm_log_level shown, or LOG_OFF */

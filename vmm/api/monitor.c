@@ -20,6 +20,7 @@ int monitor_init(struct monitor *monitor, const char *id, struct vmm_error *err)
                  .log_opaque = &monitor->logger},
         .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
         .max_body_bytes = DEFAULT_MAX_BODY_BYTES,
+        .vm_lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
         .start_lock = PTHREAD_MUTEX_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .metrics_fd = -1,
@@ -49,6 +50,14 @@ void monitor_adopt(struct monitor *monitor, struct vmm *vm)
 {
     monitor->vm = vm;
     eventfd_write(monitor->wake_fd, 1);
+}
+
+bool monitor_is_restarting(struct monitor *monitor)
+{
+    enum vmm_exit reason;
+
+    return monitor->restarts && monitor->vm && !vmm_wait(monitor->vm, 0, &reason, NULL) &&
+           reason == VMM_EXIT_RESET;
 }
 
 void monitor_stop(struct monitor *monitor)

@@ -19,7 +19,8 @@ struct migration {
 };
 
 struct monitor {
-    const char *id;
+    const char *_Atomic id;
+    atomic_bool named; /* the id is a name that follows the VM */
     struct logger logger;
     struct vmm_config host; /* the console, log and sandbox for a VM that a request starts */
     int wake_fd;            /* an eventfd that makes the main thread look again */
@@ -32,6 +33,9 @@ struct monitor {
     size_t max_body_bytes;
     uint64_t startup_us, startup_cpu_us; /* since the times that a launcher passed */
     atomic_int metrics_fd, serial_fd;    /* -1 until they are configured */
+
+    bool restarts;            /* a guest that reboots */
+    pthread_rwlock_t vm_lock; /* shared by requests, and taken to reboot */
 
     pthread_mutex_t start_lock; /* held by a request that configures or starts the VM */
 
@@ -51,6 +55,9 @@ void monitor_destroy(struct monitor *monitor);
 
 /* Publishes the VM, which the monitor then owns. */
 void monitor_adopt(struct monitor *monitor, struct vmm *vm);
+
+/* Whether the guest has ended only to be booted again. */
+bool monitor_is_restarting(struct monitor *monitor);
 
 void monitor_stop(struct monitor *monitor);
 

@@ -88,6 +88,7 @@ static ROUTE_HANDLER(start_migration)
         .mode = mode ? choice_index(MIGRATE_MODES, mode) : VMM_MIGRATE_AUTO,
         .bandwidth_bytes = get_number(body, "bandwidth_bytes"),
         .link_timeout_ms = get_number(body, "link_timeout_ms"),
+        .name = request->monitor->named ? request->monitor->id : NULL,
     };
     struct vmm_job *job;
 

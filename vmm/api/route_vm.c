@@ -55,8 +55,10 @@ static ROUTE_HANDLER(await_ending)
     struct pollfd client = {.fd = request->client_fd};
     bool room = ++monitor->waiters <= MAX_WAITERS;
 
+    pthread_rwlock_unlock(&monitor->vm_lock); /* it waits through reboots */
     while (room && !request->reply && !monitor->closing && poll(&client, 1, 0) <= 0)
         request->reply = monitor_await_ending(monitor, 1);
+    pthread_rwlock_rdlock(&monitor->vm_lock);
     monitor->waiters--;
     if (!room)
         return fail(err, -EBUSY, "%d clients are waiting for this VM already", MAX_WAITERS);
@@ -190,7 +192,7 @@ static ROUTE_HANDLER(connect_vsock)
     if (result == -ECONNREFUSED || result == -ECONNRESET || result == -ETIMEDOUT ||
         result == -EAGAIN)
         request->status = 503;
-    if (result == -ETIMEDOUT && vmm_get_state(request->vm) == VMM_STATE_PAUSED)
+    if (request->status == 503 && vmm_get_state(request->vm) == VMM_STATE_PAUSED)
         return fail(err, result, PAUSED_MESSAGE);
     return result;
 }

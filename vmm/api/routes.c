@@ -116,6 +116,7 @@ int request_run(struct request *request, const struct route *route, struct vmm_e
 
     if (route->time == BEFORE_START)
         pthread_mutex_lock(&monitor->start_lock);
+    pthread_rwlock_rdlock(&monitor->vm_lock);
     request->vm = monitor->vm;
     /* Firecracker's clients match these two messages. */
     if (route->time == BEFORE_START && request->vm)
@@ -126,6 +127,11 @@ int request_run(struct request *request, const struct route *route, struct vmm_e
                       "The requested operation is not supported before starting the microVM.");
     else
         result = route->handle(request, err);
+    if (result && monitor_is_restarting(monitor)) {
+        result = fail(err, -EAGAIN, "the guest is rebooting; try again");
+        request->status = 503;
+    }
+    pthread_rwlock_unlock(&monitor->vm_lock);
     if (route->time == BEFORE_START)
         pthread_mutex_unlock(&monitor->start_lock);
     return result;

@@ -1,6 +1,7 @@
 #include "vmm/api/server.h"
 
 #include "vmm/api/routes.h"
+#include "vmm/common/unix_socket.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -164,20 +165,9 @@ static void pass_stream(void *unused, struct MHD_Connection *connection, void *c
                         struct MHD_UpgradeResponseHandle *handle)
 {
     struct request *request = &((struct exchange *)context)->request;
-    union {
-        struct cmsghdr header;
-        char bytes[CMSG_SPACE(sizeof(int))];
-    } control = {.header = {.cmsg_len = CMSG_LEN(sizeof(int)),
-                            .cmsg_level = SOL_SOCKET,
-                            .cmsg_type = SCM_RIGHTS}};
-    struct msghdr message = {.msg_iov = &(struct iovec){"\n", 1},
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = sizeof(control)};
 
     (void)unused, (void)connection, (void)extra, (void)extra_length;
-    memcpy(CMSG_DATA(&control.header), &request->stream_fd, sizeof(int));
-    sendmsg(socket, &message, MSG_NOSIGNAL);
+    socket_send_fd(socket, "\n", 1, request->stream_fd);
     shutdown(socket, SHUT_RDWR);
     close(request->stream_fd);
     request->stream_fd = -1;

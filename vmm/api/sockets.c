@@ -11,13 +11,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define LONGEST_NAME 64
-
 static struct {
     _Atomic(char *) path;
     dev_t device;
     ino_t inode;
-} owned[4];
+} owned[6];
 static atomic_uint owned_count;
 
 int sockets_folder(char folder[PATH_MAX], bool create, struct vmm_error *err)
@@ -48,7 +46,7 @@ int sockets_folder(char folder[PATH_MAX], bool create, struct vmm_error *err)
 int sockets_check_name(const char *name, struct vmm_error *err)
 {
     size_t length = strlen(name);
-    bool plain = length && length <= LONGEST_NAME && name[0] != '.' && name[0] != '-';
+    bool plain = length && length <= VMM_MAX_NAME && name[0] != '.' && name[0] != '-';
 
     for (size_t i = 0; i < length; i++)
         plain = plain && name[i] != '/' && (unsigned char)name[i] >= ' ' && name[i] != 0x7f;
@@ -56,7 +54,7 @@ int sockets_check_name(const char *name, struct vmm_error *err)
         return fail(err, -EINVAL,
                     "'%s' cannot name a VM: use 1 to %d bytes, with no slash and no dot or dash "
                     "in front",
-                    name, LONGEST_NAME);
+                    name, VMM_MAX_NAME);
     return 0;
 }
 

@@ -6,7 +6,8 @@
 
 #include "vmm/common/unix_socket.h"
 
-#define SOCKET_SUFFIX ".sock"
+#define SOCKET_SUFFIX       ".sock"
+#define DEFAULT_NAME_FORMAT "vm-%d" /* of the process id */
 
 /* The private folder that holds named VMs' sockets. With `create` it is made if it is missing. */
 int sockets_folder(char folder[PATH_MAX], bool create, struct vmm_error *err);

@@ -101,23 +101,6 @@ int client_send(const char *vm, const char *method, const char *path, json_t *bo
     return fd;
 }
 
-static ssize_t read_some(int fd, struct answer *answer, size_t room)
-{
-    union {
-        struct cmsghdr header;
-        char bytes[CMSG_SPACE(sizeof(int))];
-    } control;
-    struct msghdr message = {.msg_iov = &(struct iovec){answer->text + answer->length, room},
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = sizeof(control)};
-    ssize_t count = recvmsg(fd, &message, MSG_CMSG_CLOEXEC);
-
-    if (count > 0 && CMSG_FIRSTHDR(&message) && control.header.cmsg_type == SCM_RIGHTS)
-        memcpy(&answer->passed_fd, CMSG_DATA(&control.header), sizeof(int));
-    return count;
-}
-
 /* The request asked the monitor to close, so the answer is all that comes. */
 static int read_answer(int fd, int timeout_ms, struct answer *answer, struct vmm_error *err)
 {
@@ -137,7 +120,8 @@ static int read_answer(int fd, int timeout_ms, struct answer *answer, struct vmm
         if (!poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, timeout_ms))
             return fail(err, -ETIMEDOUT, "the monitor does not answer; has it been stopped?");
 
-        ssize_t count = read_some(fd, answer, capacity - answer->length - 1);
+        ssize_t count = socket_receive_fd(fd, answer->text + answer->length,
+                                          capacity - answer->length - 1, &answer->passed_fd);
 
         if (count > 0)
             answer->length += (size_t)count;
@@ -247,6 +231,12 @@ static void list_batch(json_t *list, struct dirent **entries, int count)
         if (client_receive(connections[i], now < deadline ? (int)(deadline - now) : 1, &stats,
                            &err) == -ETIMEDOUT)
             stats = json_pack("{ss}", "state", "unresponsive");
+        /* A VM that has brought a name along keeps the one that its monitor had, unlisted. */
+        snprintf(path, sizeof(path), DEFAULT_NAME_FORMAT, (int)get_number(stats, "pid"));
+        if (!strcmp(entries[i]->d_name, path) && !text_is(stats, "name", path)) {
+            json_decref(stats);
+            continue;
+        }
         put_json(stats, "name", printable_json(entries[i]->d_name));
         json_array_append_new(list, stats);
     }

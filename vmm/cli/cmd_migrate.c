@@ -22,16 +22,10 @@ struct migrate_options {
     bool insecure, cancel, json;
 };
 
-static FLAG_PARSER(set_mode)
-{
-    *(const char **)field = text;
-    return flag_choice(flag, text, &(int){0}, err);
-}
-
 #define OPTION(member) offsetof(struct migrate_options, member)
 
 static const struct flag migrate_flags[] = {
-    {"mode", "auto|postcopy|precopy", set_mode, OPTION(mode),
+    {"mode", "auto|postcopy|precopy", flag_word, OPTION(mode),
      "auto copies while that pays, then switches to postcopy", 0},
     {"key", "FILE", flag_text, OPTION(key_file), "encrypt with a key from 'vmm keygen'", 0},
     {"insecure", NULL, flag_set, OPTION(insecure), "allow TCP without a key", 0},

@@ -12,13 +12,9 @@
 
 struct run_options {
     struct host_options host;
-    struct vmm_boot boot;
     struct vmm_balloon balloon;
-    const char *append;
     const char *baselines[MAX_BASELINES];
     bool with_balloon;
-    char kernel[PATH_MAX], initrd[PATH_MAX];
-    char *cmdline;
 };
 
 static FLAG_PARSER(set_memory)
@@ -42,112 +38,60 @@ static FLAG_PARSER(set_cpus)
 static FLAG_PARSER(add_baseline)
 {
     struct run_options *options = field;
+    struct vmm_boot *boot = &options->host.guest.boot;
 
-    if (options->boot.cpu_baseline_count == MAX_BASELINES)
+    if (boot->cpu_baseline_count == MAX_BASELINES)
         return fail(err, -E2BIG, "give at most %d, one for each kind of host", MAX_BASELINES);
-    options->baselines[options->boot.cpu_baseline_count++] = text;
-    options->boot.cpu_baselines = options->baselines;
+    options->baselines[boot->cpu_baseline_count++] = text;
+    boot->cpu_baselines = options->baselines;
     return 0;
 }
 
 #define RUN(member) offsetof(struct run_options, member)
 
 static const struct flag run_flags[] = {
-    {"kernel", "FILE", flag_text, RUN(boot.kernel), "bzImage, ELF or arm64 Image, gzipped or not",
-     0},
-    {"initrd", "FILE", flag_text, RUN(boot.initrd), "the initial RAM disk", 0},
-    {"cmdline", "TEXT", flag_text, RUN(boot.cmdline), "the kernel's whole command line", 0},
-    {"append", "TEXT", flag_text, RUN(append), "add this to the command line", 0},
-    {"builtin", "WORKLOAD", flag_text, RUN(boot.builtin),
-     "instead of a kernel: hello, idle, echo or memory", 0},
-    {"cpus", "N", set_cpus, RUN(boot.cpus), "vCPUs (default 1)", 0},
-    {"smt", NULL, flag_set, RUN(boot.smt), "show the vCPUs as pairs of threads", 0},
+    {"cpus", "N", set_cpus, RUN(host.guest.boot.cpus), "vCPUs (default 1)", 0},
+    {"smt", NULL, flag_set, RUN(host.guest.boot.smt), "show the vCPUs as pairs of threads", 0},
     {"cpu-baseline", "BASELINE", add_baseline, 0,
      "x86-64-v2, x86-64-v3 or a file from 'vmm doctor --cpu'; several give what they share", 0},
-    {"memory", "SIZE", set_memory, RUN(boot.memory_bytes),
+    {"memory", "SIZE", set_memory, RUN(host.guest.boot.memory_bytes),
      "guest RAM (default 256M; a bare number is MiB)", 0},
     {"balloon", NULL, flag_set, RUN(with_balloon), "add a balloon that reports free pages", 0},
-    {"rng", NULL, flag_set, RUN(boot.rng), "add an entropy device", 0},
-    {"agent", NULL, flag_set, RUN(boot.vsock), "add vsock for 'vmm exec' to your own kernel", 0},
-    {"vsock-cid", "N", flag_count, RUN(boot.vsock_cid), "the guest's vsock address (default 3)", 0},
-    {"paused", NULL, flag_set, RUN(boot.paused), "wait for 'vmm resume'", 0},
+    {"rng", NULL, flag_set, RUN(host.guest.boot.rng), "add an entropy device", 0},
+    {"agent", NULL, flag_set, RUN(host.guest.boot.vsock),
+     "add vsock for 'vmm exec' to your own kernel", 0},
+    {"vsock-cid", "N", flag_count, RUN(host.guest.boot.vsock_cid),
+     "the guest's vsock address (default 3)", 0},
+    {"paused", NULL, flag_set, RUN(host.guest.boot.paused), "wait for 'vmm resume'", 0},
     {0},
 };
-
-static int find_default_guest(struct run_options *options, struct vmm_error *err)
-{
-    const char *chosen = getenv("VMM_GUEST_DIR"), *data = getenv("XDG_DATA_HOME");
-    const char *home = getenv("HOME");
-    char folder[PATH_MAX - sizeof("/kernel")];
-
-    if (chosen && *chosen)
-        snprintf(folder, sizeof(folder), "%s", chosen);
-    else if (data && *data)
-        snprintf(folder, sizeof(folder), "%s/vmm", data);
-    else
-        snprintf(folder, sizeof(folder), "%s/.local/share/vmm", home ? home : "");
-    snprintf(options->kernel, sizeof(options->kernel), "%s/kernel", folder);
-    snprintf(options->initrd, sizeof(options->initrd), "%s/initrd", folder);
-
-    options->boot.kernel = options->kernel;
-    options->boot.vsock = true;
-    if (!options->boot.initrd)
-        options->boot.initrd = options->initrd;
-    if (access(options->kernel, F_OK) && errno == ENOENT)
-        return fail(err, -ENOENT,
-                    "there is no default guest in %s; run vmm-make-guest, or give --kernel FILE or "
-                    "--builtin hello",
-                    folder);
-    return 0;
-}
-
-/* Unless told otherwise, a user's own kernel takes its root from the first disk. */
-static int make_cmdline(struct run_options *options, bool own_kernel, struct vmm_error *err)
-{
-    const char *given = options->boot.cmdline, *append = options->append, *extra = "";
-
-    if (!given && own_kernel && options->host.config.disk_count)
-        extra = options->host.disks[0].read_only ? " root=/dev/vda ro" : " root=/dev/vda rw";
-    /* Each byte of the kernel's log is an exit, and together they are much of a boot. */
-    if (!given && !own_kernel && !options->boot.builtin)
-        extra = " quiet";
-    if (!*extra && !append)
-        return 0;
-    if (asprintf(&options->cmdline, "%s%s%s%s", given ? given : vmm_default_cmdline(), extra,
-                 append ? " " : "", append ? append : "") < 0)
-        return fail_errno(err, "cannot make the command line");
-    options->boot.cmdline = options->cmdline;
-    return 0;
-}
 
 static int run(int argc, char **argv)
 {
     struct run_options options = {
-        .boot.size = sizeof(options.boot),
         .balloon = {.size = sizeof(options.balloon),
                     .stats_interval_ms = BALLOON_STATS_MS,
                     .deflate_on_oom = true,
                     .free_page_reporting = true},
     };
     char **command = parse_arguments(&run_command, argc, argv, &options).guest_command;
-    struct vmm_boot *boot = &options.boot;
-    bool own_kernel = boot->kernel;
+    struct host_options *host = &options.host;
+    struct vmm_boot *boot = &host->guest.boot;
     struct vmm_error err;
 
-    host_options_finish(&run_command, &options.host);
-    if (boot->builtin && (boot->kernel || boot->initrd || boot->cmdline || options.append))
-        usage_error(&run_command, "--builtin goes without --kernel, --initrd, --cmdline or "
-                                  "--append; write its settings as WORKLOAD,key=value");
+    host_options_finish(&run_command, host);
+    if (command && host->on_reboot == REBOOT_RESTART)
+        usage_error(&run_command, "a command would not outlast a reboot; leave out --on-reboot");
     if (boot->builtin && command)
         usage_error(&run_command, "a built-in workload cannot run a command; leave out --builtin");
     if (options.with_balloon)
         boot->balloon = &options.balloon;
     boot->vsock = boot->vsock || command || boot->vsock_cid;
 
-    foreground_open(&options.host, command);
-    if ((!own_kernel && !boot->builtin && find_default_guest(&options, &err)) ||
-        make_cmdline(&options, own_kernel, &err) ||
-        vmm_boot(foreground_create_vm(&options.host), boot, &err))
+    foreground_open(host, command);
+    if (boot_find_kernel(&host->guest, &err) ||
+        boot_make_cmdline(&host->guest, host->config.disk_count ? host->disks : NULL, &err) ||
+        vmm_boot(foreground_create_vm(host), boot, &err))
         foreground_fail(&err);
     foreground_serve();
 }
@@ -160,6 +104,7 @@ const struct command run_command = {
                             "vmm-make-guest made.\nWith a COMMAND it runs that there, and exits "
                             "with its status.",
     .flags = run_flags,
+    .boot_flags = boot_flags,
     .host_flags = host_flags,
     .resource_flags = resource_flags,
     .guest_command = true,
@@ -183,12 +128,15 @@ static const struct flag receive_flags[] = {
      "silence after which the link counts as broken", 0},
     {"same-paths", NULL, flag_set, RECEIVE(host.config.same_paths),
      "open the disks, taps and vsock that the source names", 0},
+    /* For 'vmm upgrade'. Every later release reads it in the command lines of this one. */
+    {"replace", "PATH", flag_text, RECEIVE(host.replaced), NULL, 0},
     {0},
 };
 
 static int receive(int argc, char **argv)
 {
-    struct receive_options options = {.receive.size = sizeof(options.receive)};
+    struct receive_options options = {.host.receives = true,
+                                      .receive.size = sizeof(options.receive)};
     char address[PATH_MAX];
     struct vmm_error err;
 
@@ -199,11 +147,16 @@ static int receive(int argc, char **argv)
 
     struct monitor *monitor = foreground_open(&options.host, NULL);
 
+    options.receive.arrived = foreground_arrived;
+    options.receive.take_memory = options.host.replaced;
     if (monitor_receive(monitor, foreground_create_vm(&options.host), &options.receive, address,
                         &err))
         foreground_fail(&err);
     make_printable(address);
-    if (monitor->logger.format == LOG_JSON) {
+    if (options.host.replaced) {
+        dup2(SUCCESSOR_LOG_FD, STDERR_FILENO);
+        close(SUCCESSOR_LOG_FD);
+    } else if (monitor->logger.format == LOG_JSON) {
         fail(&err, 0, "listening on %s", address);
         logger_write(&monitor->logger, VMM_LOG_INFO, err.message);
     } else {
@@ -218,6 +171,7 @@ const struct command receive_command = {
     .summary = "Wait for a VM to migrate here, and run it",
     .details = ADDRESS_HELP "\n" CONSOLE_HELP,
     .flags = receive_flags,
+    .boot_flags = boot_flags,
     .host_flags = host_flags,
     .resource_flags = resource_flags,
     .min_operands = 1,
@@ -268,6 +222,7 @@ const struct command restore_command = {
     .summary = "Start a VM from a snapshot",
     .details = CONSOLE_HELP,
     .flags = restore_flags,
+    .boot_flags = boot_flags,
     .host_flags = host_flags,
     .resource_flags = resource_flags,
     .min_operands = 1,

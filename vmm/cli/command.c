@@ -84,6 +84,8 @@ static _Noreturn void print_help(const struct command *command)
     if (command->details)
         printf("\n%s\n", command->details);
     print_flags("Options", command->flags);
+    print_flags(command == &run_command ? "What to boot" : "What --on-reboot restart boots",
+                command->boot_flags);
     print_flags("Host options", command->host_flags);
     print_flags("Memory and CPU options", command->resource_flags);
     exit(EXIT_SUCCESS);
@@ -93,7 +95,8 @@ static _Noreturn void print_help(const struct command *command)
 static const struct flag *search_flags(const struct command *command, char letter,
                                        struct suggestion *suggestion)
 {
-    const struct flag *tables[] = {command->flags, command->host_flags, command->resource_flags};
+    const struct flag *tables[] = {command->flags, command->boot_flags, command->host_flags,
+                                   command->resource_flags};
 
     for (size_t i = 0; i < COUNT(tables); i++) {
         for (const struct flag *flag = tables[i]; flag && flag->name; flag++) {
@@ -132,7 +135,9 @@ static bool apply_flag(const struct command *command, const struct flag *flag, c
         usage_error(command, "--%s takes no value", flag->name);
     if (flag->value && !text)
         usage_error(command, "--%s needs a value: %s", flag->name, flag->value);
-    if (flag->parse(flag, flag->value ? text : NULL, (char *)options + flag->offset, &err))
+    if (command->visit)
+        command->visit(flag, flag->value ? text : NULL, options);
+    else if (flag->parse(flag, flag->value ? text : NULL, (char *)options + flag->offset, &err))
         usage_error(command, "--%s: %s", flag->name, err.message);
     return flag->value && !attached;
 }
@@ -252,6 +257,12 @@ FLAG_PARSER(flag_choice)
         return fail(err, -EINVAL, "'%s' is not one of %s", text, flag->value);
     *(int *)field = index;
     return 0;
+}
+
+FLAG_PARSER(flag_word)
+{
+    *(const char **)field = text;
+    return flag_choice(flag, text, &(int){0}, err);
 }
 
 FLAG_PARSER(flag_size)

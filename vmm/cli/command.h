@@ -39,6 +39,7 @@ flag_parser flag_text;     /* const char * */
 flag_parser flag_number;   /* unsigned */
 flag_parser flag_count;    /* unsigned, at least 1 */
 flag_parser flag_choice;   /* int or an enum: the position in the flag's `value` */
+flag_parser flag_word;     /* const char *: one of those */
 flag_parser flag_size;     /* uint64_t bytes; needs a unit */
 flag_parser flag_duration; /* uint64_t milliseconds */
 flag_parser flag_period;   /* the same, at least 1 */
@@ -51,12 +52,14 @@ struct command {
     const char *name;
     const char *usage; /* what follows the name */
     const char *summary;
-    const char *details;                            /* for --help; may be NULL */
-    const struct flag *flags;                       /* may be NULL */
-    const struct flag *host_flags, *resource_flags; /* more tables, for the same options struct */
+    const char *details;                                         /* for --help; may be NULL */
+    const struct flag *flags;                                    /* may be NULL */
+    const struct flag *boot_flags, *host_flags, *resource_flags; /* for the same options struct */
     unsigned min_operands, max_operands;
     bool guest_command;                /* what follows "--" is a command for the guest */
     int (*run)(int argc, char **argv); /* gets what follows the name; returns the exit status */
+    /* Optional: is shown each flag, in place of its parser. */
+    void (*visit)(const struct flag *flag, const char *text, void *options);
 };
 
 struct arguments {
@@ -89,7 +92,7 @@ int report_error(const struct vmm_error *err);
 extern const struct command run_command, receive_command, restore_command, migrate_command,
     snapshot_command, inspect_command, exec_command, list_command, stats_command, top_command,
     heat_command, reclaim_command, pause_command, resume_command, stop_command, wait_command,
-    keygen_command, doctor_command, stress_command, firecracker_command;
+    upgrade_command, keygen_command, doctor_command, stress_command, firecracker_command;
 
 /* Runs a command in a guest that is booting, then powers it off. Returns the exit status. */
 int exec_and_power_off(struct vmm *vm, char **argv, const struct logger *logger);

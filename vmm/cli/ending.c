@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -173,23 +174,28 @@ int ending_signal(void)
     return requested;
 }
 
-static _Noreturn void run_janitor(int link, int listener)
+static _Noreturn void run_janitor(int link, int listener, privileged_fn *errand)
 {
+    char name[VMM_MAX_NAME + 1];
     sigset_t all;
-    char byte;
 
     sigfillset(&all);
     sigprocmask(SIG_BLOCK, &all, NULL);
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         close(fd);
     close(listener);
-    while (read(link, &byte, 1) > 0)
-        continue;
+    while (recv(link, name, sizeof(name), MSG_WAITALL) == sizeof(name)) {
+        struct vmm_error outcome = {0};
+
+        name[VMM_MAX_NAME] = '\0';
+        outcome.code = errand(name, &outcome);
+        send(link, &outcome, sizeof(outcome), MSG_NOSIGNAL);
+    }
     sockets_remove_owned();
     _exit(EXIT_SUCCESS);
 }
 
-int ending_keep_privileges(int listener, struct vmm_error *err)
+int ending_keep_privileges(int listener, privileged_fn *errand, struct vmm_error *err)
 {
     int ends[2];
 
@@ -200,11 +206,24 @@ int ending_keep_privileges(int listener, struct vmm_error *err)
 
     if (child == 0) {
         close(ends[0]);
-        run_janitor(ends[1], listener);
+        run_janitor(ends[1], listener, errand);
     }
     close(ends[1]);
     janitor = ends[0];
     return child < 0 ? fail_errno(err, "cannot fork") : 0;
+}
+
+int ending_with_privileges(privileged_fn *errand, const char *name, struct vmm_error *err)
+{
+    char request[VMM_MAX_NAME + 1] = "";
+
+    if (janitor < 0)
+        return errand(name, err);
+    snprintf(request, sizeof(request), "%s", name);
+    if (send(janitor, request, sizeof(request), MSG_NOSIGNAL) != sizeof(request) ||
+        recv(janitor, err, sizeof(*err), MSG_WAITALL) != sizeof(*err))
+        return fail(err, -EPIPE, "the process that kept root's privileges has ended");
+    return err->code;
 }
 
 void ending_exit(int status)

@@ -4,6 +4,7 @@
 #include "vmm/api/server.h"
 #include "vmm/api/sockets.h"
 #include "vmm/cli/ending.h"
+#include "vmm/cli/name.h"
 #include "vmm/cli/notify.h"
 #include "vmm/cli/terminal.h"
 
@@ -23,14 +24,16 @@
 /* No signal tells a running job that it has been brought to the foreground. */
 #define BACKGROUND_CHECK_MS 500
 #define PARTING_SECONDS     2
+#define REBOOT_INTERVAL_MS  1000 /* for a guest that does nothing else */
 
 static struct {
     struct monitor monitor;
     struct vmm_console console;
-    char default_name[32];
+    struct boot_options *guest;
+    atomic_bool in_charge; /* of the VM, in the eyes of a service manager */
     int listener, agent_wait_ms;
     bool serving, panic_succeeds;
-    uint64_t metrics_due_ms;
+    uint64_t metrics_due_ms, reboot_due_ms;
     char **command;
     pthread_t command_thread;
     int command_status;
@@ -43,24 +46,6 @@ void foreground_fail(const struct vmm_error *err)
         logger_fail(&self.monitor.logger, err->message);
     monitor_destroy(&self.monitor);
     ending_exit(self.command ? EXIT_UNFINISHED : EXIT_FAILURE);
-}
-
-static int open_control_socket(const struct host_options *host, struct vmm_error *err)
-{
-    char path[PATH_MAX];
-
-    if (host->socket_path)
-        self.listener = sockets_listen(host->socket_path, err);
-    else if (!sockets_path_of(self.monitor.id, true, path, err))
-        self.listener = sockets_listen(path, err);
-    if (self.listener >= 0)
-        return 0;
-    if (host->socket_path || host->name)
-        return err->code;
-
-    fail(err, 0, "this VM has no control socket: %s", err->message);
-    logger_write(&self.monitor.logger, VMM_LOG_WARNING, err->message);
-    return 0;
 }
 
 static int open_console(const struct host_options *host, struct vmm_error *err)
@@ -103,23 +88,26 @@ struct monitor *foreground_open(struct host_options *host, char **guest_command)
     struct vmm_error err;
 
     self.command = guest_command;
-    snprintf(self.default_name, sizeof(self.default_name), "vm-%d", getpid());
-    if (monitor_init(monitor, host->name ? host->name : self.default_name, &err))
+    if (monitor_init(monitor, "", &err))
         foreground_fail(&err);
     set_up_log(host);
     self.panic_succeeds = host->panic_succeeds;
+    self.in_charge = !host->replaced;
+    self.guest = &host->guest;
+    monitor->restarts = host->on_reboot == REBOOT_RESTART;
+    self.agent_wait_ms = host->term_timeout_ms < INT_MAX ? (int)host->term_timeout_ms : INT_MAX;
+    ending_defer_term(host->term_timeout_ms);
+    ending_install(monitor->wake_fd);
+    if (name_listen(monitor, host, &self.listener, &err) ||
+        (host->user && self.listener >= 0 &&
+         ending_keep_privileges(self.listener, name_take_path, &err)) ||
+        open_console(host, &err) || (monitor->restarts && boot_find_kernel(self.guest, &err)))
+        foreground_fail(&err);
 
     int result = notify_open();
 
     if (result && fail(&err, result, "cannot reach $NOTIFY_SOCKET: %s", strerror(-result)))
         logger_write(&monitor->logger, VMM_LOG_WARNING, err.message);
-    self.agent_wait_ms = host->term_timeout_ms < INT_MAX ? (int)host->term_timeout_ms : INT_MAX;
-    ending_defer_term(host->term_timeout_ms);
-    ending_install(monitor->wake_fd);
-    if ((!host->no_api && open_control_socket(host, &err)) ||
-        (host->user && self.listener >= 0 && ending_keep_privileges(self.listener, &err)) ||
-        open_console(host, &err))
-        foreground_fail(&err);
 
     host->config.log = logger_write;
     host->config.log_opaque = &monitor->logger;
@@ -161,6 +149,15 @@ struct vmm *foreground_create_vm(const struct host_options *host)
     if (host->user && become_user(host->user, &err))
         foreground_fail(&err);
     return vm;
+}
+
+void foreground_arrived(void *unused, const char *name)
+{
+    (void)unused;
+    name_arrived(&self.monitor, name);
+    if (!atomic_exchange(&self.in_charge, true))
+        notify("MAINPID=%d", getpid());
+    eventfd_write(self.monitor.wake_fd, 1);
 }
 
 static void *run_guest_command(void *unused)
@@ -237,12 +234,42 @@ static bool begin_shutdown(struct vmm *vm, enum vmm_state state)
     return false;
 }
 
+static void note_root(void *root, const struct vmm_device_info *device)
+{
+    struct vmm_disk *disk = root;
+
+    if (device->kind == VMM_DEVICE_DISK && !disk->size)
+        *disk = (struct vmm_disk){.size = sizeof(*disk), .read_only = device->read_only};
+}
+
+/* After a failure the VM has exited with it. */
+static void restart(struct vmm *vm)
+{
+    struct monitor *monitor = &self.monitor;
+    struct vmm_disk root = {0};
+    struct vmm_error err;
+    uint64_t now = now_ms();
+
+    logger_write(&monitor->logger, VMM_LOG_INFO, "the guest has rebooted");
+    poll(NULL, 0, now < self.reboot_due_ms ? (int)(self.reboot_due_ms - now) : 0);
+    self.reboot_due_ms = now_ms() + REBOOT_INTERVAL_MS;
+    vmm_list_devices(vm, note_root, &root, NULL);
+    self.guest->boot.paused = false;
+    pthread_rwlock_wrlock(&monitor->vm_lock);
+    if ((boot_make_cmdline(self.guest, root.size ? &root : NULL, &err) ||
+         vmm_reboot(vm, &self.guest->boot, &err)) &&
+        monitor_is_restarting(monitor))
+        foreground_fail(&err);
+    pthread_rwlock_unlock(&monitor->vm_lock);
+}
+
 static void main_loop(void)
 {
     struct monitor *monitor = &self.monitor;
     bool had_guest = false, shutting_down = false;
 
-    notify("READY=1\nMAINPID=%d", getpid());
+    if (self.in_charge)
+        notify("READY=1\nMAINPID=%d", getpid());
     while (!ending_signal() && !monitor->stopping) {
         struct vmm *vm = monitor->vm;
 
@@ -251,12 +278,17 @@ static void main_loop(void)
 
         enum vmm_state state = vm ? vmm_get_state(vm) : VMM_STATE_EMPTY;
 
+        if (!ending_shutdown_asked() && monitor_is_restarting(monitor)) {
+            restart(vm);
+            continue;
+        }
         if (state == VMM_STATE_EXITED)
             return;
         if (has_guest(state) && !had_guest)
             vmm_list_devices(vm, own_vsock, NULL, NULL);
         had_guest = has_guest(state);
-        notify("STATUS=%s", vmm_state_name(state));
+        if (self.in_charge)
+            notify("STATUS=%s", vmm_state_name(state));
         if (ending_shutdown_asked() && !shutting_down &&
             !(shutting_down = begin_shutdown(vm, state)))
             return;
@@ -312,7 +344,11 @@ void foreground_serve(void)
     }
 
     main_loop();
-    notify("STOPPING=1");
+    if (monitor->vm)
+        vmm_wait(monitor->vm, 0, &reason, NULL);
+    /* After an upgrade the service goes on. */
+    if (self.in_charge && reason != VMM_EXIT_MIGRATED)
+        notify("STOPPING=1");
     terminal_restore();
     if (ending_shutdown_asked() && ending_signal() == SIGTERM)
         logger_write(&monitor->logger, VMM_LOG_WARNING,

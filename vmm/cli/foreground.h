@@ -17,6 +17,9 @@ struct monitor *foreground_open(struct host_options *host, char **guest_command)
 /* Gives the monitor an empty VM, then drops privileges if asked to. */
 struct vmm *foreground_create_vm(const struct host_options *host);
 
+/* The vmm_arrival_fn. */
+void foreground_arrived(void *unused, const char *name);
+
 /* Serves the console and the control socket until the VM or a signal ends the process. */
 _Noreturn void foreground_serve(void);
 

@@ -162,6 +162,8 @@ const struct flag host_flags[] = {
     {"no-sandbox", NULL, flag_set, HOST(no_sandbox), "do without the seccomp filters", 0},
     {"verbose", NULL, flag_set, HOST(verbose), "log everything that happens to the VM", 0},
     {"log-format", "text|json", set_log_format, 0, "log events, with the time and the name", 0},
+    {"on-reboot", "exit|restart", flag_choice, HOST(on_reboot),
+     "whether a guest's reboot ends the VM (default) or boots it again", 0},
     {"on-term", "kill|shutdown", flag_choice, HOST(on_term),
      "whether SIGTERM pulls the plug (default) or lets the guest shut down", 0},
     {"term-timeout", "DURATION", flag_period, HOST(term_timeout_ms),
@@ -200,6 +202,12 @@ void host_options_finish(const struct command *command, struct host_options *hos
     if (host->name && sockets_check_name(host->name, &err))
         usage_error(command, "--name: %s", err.message);
 
+    boot_check(command, &host->guest);
+    if (command != &run_command && !host->replaced &&
+        (host->on_reboot == REBOOT_RESTART ? !host->guest.own_kernel && !host->guest.boot.builtin
+                                           : boot_is_given(&host->guest)))
+        usage_error(command, "a saved or incoming VM brings no kernel, so here --on-reboot restart "
+                             "and --kernel go together");
     if (host->term_timeout_ms && host->on_term != TERM_SHUTDOWN)
         usage_error(command, "--term-timeout goes with --on-term shutdown");
     if (!host->term_timeout_ms && host->on_term == TERM_SHUTDOWN)

@@ -1,7 +1,10 @@
 /* The flags that run, receive and restore share: what this host gives the VM. */
 #pragma once
 
-#include "vmm/cli/command.h"
+#include "vmm/cli/boot.h"
+
+/* A monitor that replaces another moves this to stderr, once it listens. */
+#define SUCCESSOR_LOG_FD 3
 
 /* Comes first in the options of a command that uses host_flags. */
 struct host_options {
@@ -9,7 +12,14 @@ struct host_options {
     struct vmm_disk disks[VMM_MAX_DISKS];
     struct vmm_net nets[VMM_MAX_NETS];
     struct cpu_list pins;
+    struct boot_options guest;
     const char *name, *socket_path, *console_path, *user;
+    bool receives;
+    const char *replaced; /* the control socket of the monitor whose place this one takes */
+    enum {
+        REBOOT_EXIT,
+        REBOOT_RESTART
+    } on_reboot;
     enum {
         TERM_KILL,
         TERM_SHUTDOWN

@@ -7,10 +7,10 @@
 #include <unistd.h>
 
 static const struct command *const commands[] = {
-    &run_command,     &exec_command,    &list_command,     &top_command,     &stats_command,
-    &pause_command,   &resume_command,  &stop_command,     &wait_command,    &receive_command,
-    &migrate_command, &keygen_command,  &snapshot_command, &restore_command, &inspect_command,
-    &heat_command,    &reclaim_command, &doctor_command,   &stress_command,
+    &run_command,     &exec_command,    &list_command,    &top_command,      &stats_command,
+    &pause_command,   &resume_command,  &stop_command,    &wait_command,     &receive_command,
+    &migrate_command, &upgrade_command, &keygen_command,  &snapshot_command, &restore_command,
+    &inspect_command, &heat_command,    &reclaim_command, &doctor_command,   &stress_command,
 };
 
 static void print_overview(FILE *out)

@@ -1,4 +1,5 @@
 program_sources += files(
+  'boot.c',
   'client.c',
   'cmd_control.c',
   'cmd_doctor.c',
@@ -10,13 +11,16 @@ program_sources += files(
   'cmd_snapshot.c',
   'cmd_stress.c',
   'cmd_top.c',
+  'cmd_upgrade.c',
   'command.c',
   'ending.c',
   'foreground.c',
   'host.c',
+  'name.c',
   'notify.c',
   'output.c',
   'plot.c',
+  'predecessor.c',
   'stress_report.c',
   'terminal.c',
 )
@@ -25,4 +29,5 @@ install_man('vmm.1')
 install_data('vmm.bash',
   rename: 'vmm',
   install_dir: get_option('datadir') / 'bash-completion/completions')
-install_data('../../docs/openapi.yaml', install_dir: get_option('datadir') / 'vmm')
+install_data('../../docs/openapi.yaml', '../../docs/vmm@.service',
+  install_dir: get_option('datadir') / 'vmm')

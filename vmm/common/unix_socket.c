@@ -132,3 +132,33 @@ int socket_listen(const char *path)
     close(fd);
     return result == -EADDRINUSE && !is_socket(path) ? -EEXIST : result;
 }
+
+/* Room for exactly one descriptor, so that the kernel closes any others. */
+#define RIGHTS_BYTES CMSG_LEN(sizeof(int))
+
+ssize_t socket_send_fd(int socket, const void *data, size_t length, int fd)
+{
+    struct cmsghdr rights[2] = {
+        {.cmsg_len = RIGHTS_BYTES, .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
+    struct msghdr message = {.msg_iov = &(struct iovec){(void *)data, length},
+                             .msg_iovlen = 1,
+                             .msg_control = rights,
+                             .msg_controllen = RIGHTS_BYTES};
+
+    memcpy(&rights[1], &fd, sizeof(fd));
+    return sendmsg(socket, &message, MSG_NOSIGNAL);
+}
+
+ssize_t socket_receive_fd(int socket, void *buffer, size_t length, int *fd)
+{
+    struct cmsghdr rights[2] = {0};
+    struct msghdr message = {.msg_iov = &(struct iovec){buffer, length},
+                             .msg_iovlen = 1,
+                             .msg_control = rights,
+                             .msg_controllen = RIGHTS_BYTES};
+    ssize_t count = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
+
+    if (count > 0 && rights->cmsg_len == RIGHTS_BYTES && rights->cmsg_type == SCM_RIGHTS)
+        memcpy(fd, &rights[1], sizeof(*fd));
+    return count;
+}

@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include <sys/types.h>
+
 /* `flags` may be SOCK_NONBLOCK. Otherwise it waits for 10 s at most. */
 int socket_connect(const char *path, int flags);
 
@@ -14,3 +16,7 @@ int socket_connect(const char *path, int flags);
 int socket_listen(const char *path);
 
 void socket_remove_if_stale(const char *path);
+
+/* As send() and recv(), with a descriptor. `*fd` is left alone if none comes. */
+ssize_t socket_send_fd(int socket, const void *data, size_t length, int fd);
+ssize_t socket_receive_fd(int socket, void *buffer, size_t length, int *fd);

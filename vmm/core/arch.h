@@ -99,6 +99,9 @@ void arch_vcpu_resuming(struct vcpu *vcpu);
  */
 int arch_vcpu_exit(struct vcpu *vcpu, struct vmm_error *err);
 
+/* On the vCPU's thread: whether nothing but another vCPU could make it run again. */
+bool arch_vcpu_has_stopped(struct vcpu *vcpu);
+
 /* On the vCPU's thread, for error messages. */
 uint64_t arch_vcpu_pc(struct vcpu *vcpu);
 

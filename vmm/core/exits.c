@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "vmm/core/arch.h"
+#include "vmm/core/halt.h"
 
 /* What kvm_run holds for KVM_EXIT_MEMORY_FAULT. */
 struct memory_fault_exit {
@@ -76,6 +77,7 @@ static int take_signal(struct vcpu *vcpu, struct vmm_error *err)
         pass_on(&info);
     }
     count_exit(vcpu, EXIT_SIGNAL);
+    halt_answer(vcpu);
     return 0;
 }
 

@@ -2,6 +2,7 @@ lib_sources += files(
   'bus.c',
   'dirty.c',
   'exits.c',
+  'halt.c',
   'kvm.c',
   'memory.c',
   'panic.c',

@@ -25,6 +25,13 @@ enum exit_kind {
     EXIT_KINDS
 };
 
+enum halt_answer {
+    HALT_UNKNOWN,
+    HALT_ASKED,
+    HALT_WAITING, /* for something that can come from outside */
+    HALT_STOPPED,
+};
+
 struct vcpu {
     _Alignas(64) struct vm *vm;
     unsigned index;
@@ -38,6 +45,11 @@ struct vcpu {
     uint64_t last_fault;  /* the page of the last memory fault... */
     unsigned same_faults; /* ...and how often it has come in a row */
     _Atomic uint64_t exits[EXIT_KINDS];
+    struct {
+        int64_t exits_offset;
+        uint64_t exits; /* from the guest to KVM, when last looked at */
+        _Atomic enum halt_answer answer;
+    } halt;
 };
 
 int vcpu_create(struct vm *vm, struct vcpu *vcpu, unsigned index, struct vmm_error *err);
@@ -63,3 +75,6 @@ int vcpu_step(struct vcpu *vcpu, struct vmm_error *err);
 void vcpu_get_stats(const struct vcpu *vcpu, struct vmm_vcpu_stats *stats);
 int vcpu_get_kvm_stats(const struct vcpu *vcpu, vmm_counter_fn report, void *opaque,
                        struct vmm_error *err);
+
+/* Where a counter is in `stats_fd`, or -1. */
+int64_t vcpu_find_kvm_stat(const struct vcpu *vcpu, const char *name);

@@ -1,6 +1,7 @@
 /* A vCPU's counters: ours, the scheduler's and KVM's. None of them waits for the vCPU. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "vmm/base/file.h"
 #include "vmm/base/util.h"
@@ -29,7 +30,8 @@ void vcpu_get_stats(const struct vcpu *vcpu, struct vmm_vcpu_stats *stats)
     }
 }
 
-static int report_counters(int fd, vmm_counter_fn report, void *opaque)
+/* Reports their values, or else their offsets. */
+static int report_counters(int fd, bool values, vmm_counter_fn report, void *opaque)
 {
     struct kvm_stats_header header;
     struct kvm_stats_desc *descriptor;
@@ -48,8 +50,8 @@ static int report_counters(int fd, vmm_counter_fn report, void *opaque)
         ret = pread_exact(fd, descriptor, stride, header.desc_offset + i * stride);
         if (ret || descriptor->size != 1) /* longer ones are histograms */
             continue;
-        ret = pread_exact(fd, &value, sizeof(value),
-                          (uint64_t)header.data_offset + descriptor->offset);
+        value = (uint64_t)header.data_offset + descriptor->offset;
+        ret = values ? pread_exact(fd, &value, sizeof(value), value) : 0;
         if (!ret)
             report(opaque, descriptor->name, value);
     }
@@ -64,6 +66,27 @@ int vcpu_get_kvm_stats(const struct vcpu *vcpu, vmm_counter_fn report, void *opa
 
     if (vcpu->stats_fd < 0)
         return error_set(err, ENOTSUP, "KVM's statistics need Linux 5.14 or later");
-    ret = report_counters(vcpu->stats_fd, report, opaque);
+    ret = report_counters(vcpu->stats_fd, true, report, opaque);
     return ret ? error_code(err, ret, "cannot read KVM's statistics") : 0;
+}
+
+struct search {
+    const char *name;
+    int64_t offset;
+};
+
+static void match_counter(void *opaque, const char *name, uint64_t offset)
+{
+    struct search *search = opaque;
+
+    if (!strcmp(name, search->name))
+        search->offset = (int64_t)offset;
+}
+
+int64_t vcpu_find_kvm_stat(const struct vcpu *vcpu, const char *name)
+{
+    struct search search = {name, -1};
+
+    report_counters(vcpu->stats_fd, false, match_counter, &search);
+    return search.offset;
 }

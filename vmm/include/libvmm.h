@@ -10,8 +10,8 @@
  * arrays are copied and file descriptors duplicated, so none need outlive the call.
  *
  * Threads. A process may hold several VMs. Any thread may make any call, except that vmm_destroy()
- * must be the only call in progress on its VM. Callbacks run on the library's threads, possibly
- * several at once, and must not call back into the library.
+ * and vmm_reboot() must be the only call in progress on their VM. Callbacks run on the library's
+ * threads, possibly several at once, and must not call back into the library.
  *
  * Signals. The library installs no handler. Its threads block all but crashes, and its vCPU threads
  * accept SIGRTMIN and SIGBUS only while they run the guest. A SIGBUS that is not about guest memory
@@ -36,6 +36,7 @@ extern "C" {
 #define VMM_MAX_CPUS  255
 #define VMM_MAX_DISKS 8
 #define VMM_MAX_NETS  4
+#define VMM_MAX_NAME  64 /* bytes */
 
 struct vmm;
 struct vmm_job;
@@ -230,6 +231,13 @@ VMM_API const char *vmm_default_cmdline(void);
 
 /* Builds the machine, loads the guest and starts it. */
 VMM_API int vmm_boot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *err);
+
+/*
+ * Boots a VM that has exited again, with zeroed memory and the CPUs and devices that it had. Of
+ * `boot` only the kernel, initrd, cmdline, builtin and paused count. It needs no more privileges
+ * than the first start did.
+ */
+VMM_API int vmm_reboot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *err);
 
 /* ---- Life cycle ---- */
 
@@ -466,7 +474,14 @@ struct vmm_migrate {
     enum vmm_migrate_mode mode;
     uint64_t bandwidth_bytes; /* per second; 0 is unlimited */
     uint64_t link_timeout_ms; /* silence after which the link counts as broken */
+    const char *name;         /* for the target's vmm_arrival_fn */
 };
+
+/*
+ * The VM has all its memory, and the source has yet to hear so. `name` is untrusted, and empty if
+ * the source gave none.
+ */
+typedef void (*vmm_arrival_fn)(void *opaque, const char *name);
 
 struct vmm_receive {
     size_t size;
@@ -474,6 +489,13 @@ struct vmm_receive {
     const char *key_file;
     bool insecure;
     uint64_t link_timeout_ms;
+    vmm_arrival_fn arrived;
+    void *arrived_opaque;
+    /*
+     * Take the memory itself, not a copy, from a source of the same user on a Unix socket without a
+     * key. Both must have the same backend, memfd or hugetlb, and neither aging nor a memory limit.
+     */
+    bool take_memory;
 };
 
 /* Starts sending the VM. It exits with VMM_EXIT_MIGRATED once the target has all its memory. */

@@ -41,17 +41,23 @@ int vmm_create(const struct vmm_config *theirs, struct vmm **out, struct vmm_err
     return ret;
 }
 
-void vmm_destroy(struct vmm *vm)
+/* Ends all that uses the machine. */
+static void let_go(struct vmm *vm)
 {
-    if (!vm)
-        return;
     if (vm->machine) {
         vmm_stop(vm);
         job_join(vm->machine);
     }
     incoming_stop(vm->incoming);
     ager_stop(vm->ager);
-    snapshot_history_free(vm->history);
+    snapshot_history_free(atomic_exchange(&vm->history, NULL));
+}
+
+void vmm_destroy(struct vmm *vm)
+{
+    if (!vm)
+        return;
+    let_go(vm);
     machine_destroy(vm->machine);
     ager_destroy(vm->ager);
     incoming_free(vm->incoming);
@@ -79,6 +85,36 @@ int vmm_boot(struct vmm *vm, const struct vmm_boot *theirs, struct vmm_error *er
         return error_copy(err, &error);
     }
     return 0;
+}
+
+int vmm_reboot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *err)
+{
+    struct devices *devices = machine_devices(vm->machine);
+    struct vmm_balloon_stats balloon;
+    struct vmm_error error;
+    enum vmm_exit reason;
+    int ret;
+
+    machine_wait(vm->machine, 0, &reason, NULL);
+    if (!devices || reason == VMM_EXIT_NONE || reason == VMM_EXIT_MIGRATED)
+        return error_set(err, EINVAL, "only a VM that has run and has ended here can be rebooted");
+
+    bool has_balloon = !devices_get_balloon(devices, &balloon, NULL);
+
+    let_go(vm);
+    ret = machine_reset(vm->machine, &error);
+    if (!ret) {
+        incoming_free(vm->incoming);
+        vm->incoming = NULL;
+        ager_reset(vm->ager);
+        ret = vmm_boot(vm, boot, &error);
+    }
+    if (!ret && has_balloon)
+        devices_set_balloon(machine_devices(vm->machine), &balloon.target_bytes,
+                            &balloon.stats_interval_ms, NULL);
+    if (ret)
+        machine_fail(vm->machine, &error);
+    return ret ? error_copy(err, &error) : 0;
 }
 
 const char *vmm_state_name(enum vmm_state state)

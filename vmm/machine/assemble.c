@@ -4,8 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "devices/timer.h"
 #include "guest/builtin.h"
 #include "vmm/base/util.h"
+#include "vmm/core/halt.h"
 #include "vmm/machine/baseline.h"
 #include "vmm/machine/boot_file.h"
 #include "vmm/machine/config.h"
@@ -83,14 +85,37 @@ static int build_vm(struct machine *machine, const struct cpu_baseline *baseline
     return ret ? ret : guest_ops.create(&config, saved, &machine->vm, err);
 }
 
-/* Exactly one of `boot` and `saved` is given. machine_destroy() undoes any part of it. */
+static void check_for_halt(void *opaque, uint32_t events)
+{
+    struct machine *machine = opaque;
+
+    (void)events;
+    event_drain(machine->halt_timer.fd);
+    timer_arm(machine->halt_timer.fd, deadline_after_ms(halt_check(machine->vm)));
+}
+
+/* The built-in guest rests in just the way that this looks for. */
+static int watch_for_halt(struct machine *machine, struct vmm_error *err)
+{
+    struct loop_watch *timer = &machine->halt_timer;
+
+    if (machine->shape.builtin)
+        return 0;
+    *timer = (struct loop_watch){timer_open(), check_for_halt, machine, 0};
+    if (timer->fd < 0 || loop_watch(machine->loop, timer, EPOLLIN))
+        return error_errno(err, "cannot make a timer");
+    timer_arm(timer->fd, deadline_after_ms(HALT_CHECK_MS));
+    return 0;
+}
+
+/* `boot`, `saved` or, for a reboot, both are given. */
 static int build(struct machine *machine, const struct vmm_boot *boot, struct state *saved,
                  struct vmm_error *err)
 {
     struct cpu_baseline *baseline = NULL;
     int ret = check_host(machine, err);
 
-    if (!ret && boot)
+    if (!ret && !saved)
         ret = baseline_read(boot->cpu_baselines, boot->cpu_baseline_count, &baseline, err);
     if (!ret)
         ret = build_vm(machine, baseline, saved, err);
@@ -108,6 +133,8 @@ static int build(struct machine *machine, const struct vmm_boot *boot, struct st
         ret = devices_create(&machine->device_env, &machine->config, boot, saved, &machine->devices,
                              err);
     if (!ret)
+        ret = watch_for_halt(machine, err);
+    if (!ret)
         ret = loop_start(machine->loop, &machine->spawner, err);
     if (!ret)
         ret = vcpus_start(machine->vm, machine->config.pin_cpus, machine->config.pin_count, err);
@@ -119,6 +146,30 @@ static int build(struct machine *machine, const struct vmm_boot *boot, struct st
     if (machine_state(machine) == VMM_STATE_EXITED)
         return error_set(err, ECANCELED, "the VM was stopped before it started");
     return 0;
+}
+
+void machine_take_apart(struct machine *machine)
+{
+    job_join(machine);
+    if (machine->memory)
+        pager_shutdown(machine->memory->pager);
+    if (machine->vm)
+        vcpus_join(machine->vm);
+    if (machine->loop)
+        loop_stop(machine->loop);
+    machine->assembled = false;
+    devices_destroy(machine->devices);
+    loop_destroy(machine->loop);
+    close_fd(&machine->halt_timer.fd);
+    if (machine->memory)
+        pager_disown(machine->memory->pager);
+    guest_ops.destroy(machine->vm);
+    memory_destroy(machine->memory);
+    machine_adopt_memory(machine, -1);
+    machine->devices = NULL;
+    machine->loop = NULL;
+    machine->vm = NULL;
+    machine->memory = NULL;
 }
 
 static int describe_builtin(const struct vmm_boot *boot, unsigned cpus, struct boot_image *image,
@@ -162,20 +213,23 @@ int machine_boot(struct machine *machine, const struct vmm_boot *boot, struct vm
         .cpus = boot->cpus ? boot->cpus : 1,
         .memory_bytes = boot->memory_bytes ? boot->memory_bytes : DEFAULT_MEMORY_BYTES,
         .smt = boot->smt,
-        .builtin = boot->builtin != NULL,
     };
     snprintf(shape->arch, sizeof(shape->arch), "%s", guest_ops.arch);
-    ret = config_check_shape(shape, err);
+    ret = machine->former_shape ? machine_read_shape(machine->former_shape, shape, err)
+                                : config_check_shape(shape, err);
     if (ret)
         return ret;
 
+    shape->builtin = boot->builtin != NULL;
     ret = shape->builtin
               ? describe_builtin(boot, shape->cpus, &image, cmdline, sizeof(cmdline), err)
               : open_kernel(boot, shape->memory_bytes, &image, err);
     if (!ret) {
         log_info(&machine->log, "booting %s", image.kernel.name);
-        ret = build(machine, boot, NULL, err);
+        ret = build(machine, boot, machine->former_shape, err);
     }
+    state_free(machine->former_shape);
+    machine->former_shape = NULL;
     if (!ret)
         ret = devices_claim(machine->devices, err);
     if (!ret)

@@ -16,6 +16,10 @@ struct pager_config *machine_paging(struct machine *machine);
 void machine_set_keeper(struct machine *machine, struct keeper *keeper);
 
 int machine_boot(struct machine *machine, const struct vmm_boot *boot, struct vmm_error *err);
+
+/* Of a machine that has exited: keeps its shape, and makes it empty for machine_boot() again. */
+int machine_reset(struct machine *machine, struct vmm_error *err);
+
 int machine_pause(struct machine *machine, struct vmm_error *err);
 int machine_ctrl_alt_del(struct machine *machine, struct vmm_error *err);
 

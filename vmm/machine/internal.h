@@ -14,6 +14,7 @@ struct machine {
     struct pager_config paging;
     unsigned needs; /* of the backing */
     struct keeper *keeper;
+    struct state *former_shape; /* from machine_reset() until the boot */
 
     /* Valid once `assembled` is set, and then until the machine is destroyed. */
     struct machine_shape shape;
@@ -22,6 +23,7 @@ struct machine {
     struct loop *loop;
     struct devices *devices;
     struct device_env device_env;
+    struct loop_watch halt_timer;
     atomic_bool reserved, assembled;
 
     /* Held across a pause or a resume, and taken before `lock`. */
@@ -42,5 +44,8 @@ struct machine {
 
 /* With `lock` held: raises VMM_EVENT_ bits. */
 void machine_notify(struct machine *machine, unsigned events);
+
+/* Undoes any part of the assembly of a machine that has exited. */
+void machine_take_apart(struct machine *machine);
 
 void job_abort(struct machine *machine);

@@ -121,7 +121,7 @@ int machine_create(const struct vmm_config *config, struct machine **out, struct
     if (!machine)
         return error_no_memory(err);
     machine->kvm_fd = machine->event_fd = machine->paging.device_fd = -1;
-    machine->paging.pagemap_fd = -1;
+    machine->paging.pagemap_fd = machine->halt_timer.fd = -1;
     machine->stopped = true;
     pthread_mutex_init(&machine->transition, NULL);
     pthread_mutex_init(&machine->lock, NULL);
@@ -139,24 +139,49 @@ void machine_destroy(struct machine *machine)
     if (!machine)
         return;
     machine_exit(machine, VMM_EXIT_STOPPED, NULL);
-    job_join(machine);
-    if (machine->memory)
-        pager_shutdown(machine->memory->pager);
-    if (machine->vm)
-        vcpus_join(machine->vm);
-    if (machine->loop)
-        loop_stop(machine->loop);
-    if (machine->devices)
-        devices_destroy(machine->devices);
-    loop_destroy(machine->loop);
-    guest_ops.destroy(machine->vm);
-    memory_destroy(machine->memory);
+    machine_take_apart(machine);
+    state_free(machine->former_shape);
     close_fd(&machine->paging.device_fd);
     close_fd(&machine->paging.pagemap_fd);
     close_fd(&machine->kvm_fd);
     close_fd(&machine->event_fd);
     config_free(&machine->config);
     free(machine);
+}
+
+int machine_reset(struct machine *machine, struct vmm_error *err)
+{
+    struct state *shape = state_new();
+    const void *blob;
+    size_t bytes;
+    int ret = shape ? machine_save_shape(machine, shape, err) : error_no_memory(err);
+
+    if (!ret)
+        ret = state_encode(shape, &blob, &bytes, err);
+    if (!ret)
+        ret = state_parse(blob, bytes, &machine->former_shape, err);
+    state_free(shape);
+    if (ret)
+        return ret;
+    machine_take_apart(machine);
+    machine->state = VMM_STATE_EMPTY;
+    machine->exit_reason = VMM_EXIT_NONE;
+    machine->reserved = machine->frozen = false;
+    machine->stopped = true;
+    machine->needs &= ~(CAN_FETCH | CAN_PREFILL | CAN_MAP | CAN_DELEGATE);
+    return machine_require(machine, 0, err);
+}
+
+bool machine_can_share(const struct machine *machine)
+{
+    return !machine->keeper && backing_is_shareable(machine->paging.backing);
+}
+
+void machine_adopt_memory(struct machine *machine, int fd)
+{
+    if (machine->paging.memory_fd)
+        close_fd(&machine->paging.memory_fd);
+    machine->paging.memory_fd = fd < 0 ? 0 : fd;
 }
 
 const char *machine_state_name(enum vmm_state state)

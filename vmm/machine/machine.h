@@ -55,6 +55,15 @@ int machine_check_paging(struct machine *machine, struct vmm_error *err);
 int machine_reserve(struct machine *machine, bool incoming, struct vmm_error *err);
 
 /*
+ * Whether its memory is of a kind that can pass from one process to another. A keeper rules that
+ * out: a page stays charged to its first cgroup, and an evicted one cannot have two owners.
+ */
+bool machine_can_share(const struct machine *machine);
+
+/* If so, has machine_assemble() use what pager_share() gave. Takes `fd`; -1 undoes it. */
+void machine_adopt_memory(struct machine *machine, int fd);
+
+/*
  * Builds the machine that machine_save_shape() described, with zeroed memory, or names what this
  * host lacks. Its time does not grow with memory.
  */

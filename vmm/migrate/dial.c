@@ -67,6 +67,8 @@ static int dial(struct outgoing *out, enum link_role role, unsigned index, struc
     if (ret)
         return ret;
     session_adopt(session, *link);
+    if (!side->session.control && !side->epoch && !link_is_to_own_user(*link))
+        message.greeting.features = side->features &= ~WIRE_FEATURE_SHARE;
     message.greeting.role = role;
     message.greeting.index = index;
     ret = greet(out, *link, &message, err);
@@ -95,8 +97,12 @@ int dial_control(struct outgoing *out, struct vmm_error *err)
         side->session.fast = socket_is_local(link->fd) && !out->bandwidth_bytes;
         side->features &= welcome.features;
         out->target_limit_bytes = welcome.memory_limit_bytes;
+        if (side->features & WIRE_FEATURE_SHARE)
+            ret = link_send_fd(link, pager_share(out->memory->pager), err);
     }
-    return session_open(&side->session, link, err);
+    if (ret)
+        link_close(&link);
+    return ret ? ret : session_open(&side->session, link, err);
 }
 
 static int dial_each(struct outgoing *out, enum link_role role, unsigned count,

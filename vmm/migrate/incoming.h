@@ -19,6 +19,9 @@ struct incoming {
     struct side side;
     struct listener *listener;
     struct intake *_Atomic intake;
+    vmm_arrival_fn arrived;
+    void *arrived_opaque;
+    bool take_memory;
     enum arrival stage;
     bool commit_heard;     /* in this session */
     bool source_left;      /* it has said ABORT */

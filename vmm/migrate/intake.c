@@ -318,6 +318,8 @@ int intake_create(const struct intake_config *config, struct intake **out, struc
         ret = error_code(err, intake->event_fd, "cannot make an eventfd");
     else if (!intake->copied || !intake->stale)
         ret = error_no_memory(err);
+    else if (config->shared)
+        bitmap_set(intake->copied, 0, layout->pages);
     if (ret)
         intake_destroy(intake);
     else

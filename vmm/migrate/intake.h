@@ -21,6 +21,7 @@ struct intake_config {
     unsigned bulk_links;
     bool may_page; /* otherwise it has no demand connections, and needs no userfaultfd */
     bool with_heat;
+    bool shared; /* with the source, so that all pages are here already */
 };
 
 int intake_create(const struct intake_config *config, struct intake **intake,

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "vmm/base/util.h"
+#include "vmm/common/unix_socket.h"
 #include "vmm/migrate/address.h"
 
 #define PIPE_BYTES        (1 << 20)
@@ -334,4 +335,29 @@ int link_handshake(struct link *link, struct vmm_error *err)
     int flushed = flush_records(link, err);
 
     return flushed ? flushed : ret;
+}
+
+/* Over TCP the user is given as -1. */
+bool link_is_to_own_user(const struct link *link)
+{
+    struct ucred peer;
+
+    return !link->tls &&
+           !getsockopt(link->fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)}) &&
+           peer.pid && peer.uid == geteuid();
+}
+
+int link_send_fd(struct link *link, int fd, struct vmm_error *err)
+{
+    return socket_send_fd(link->fd, "", 1, fd) < 0 ? error_transfer(err) : 0;
+}
+
+int link_receive_fd(struct link *link, int *fd, struct vmm_error *err)
+{
+    int ret = link_await_input(link, link->timeout_ms, err);
+
+    *fd = -1;
+    if (!ret)
+        socket_receive_fd(link->fd, &(char){0}, 1, fd);
+    return ret || *fd >= 0 ? ret : error_set(err, EPROTO, "the source's memory did not arrive");
 }

@@ -59,3 +59,8 @@ int link_read(struct link *link, void *buffer, size_t length, struct vmm_error *
  */
 int link_write(struct link *link, struct iovec *parts, size_t count, bool lend,
                struct vmm_error *err);
+
+/* Whether the peer runs on this host as this user, with no TLS between. Only then do these work: */
+bool link_is_to_own_user(const struct link *link);
+int link_send_fd(struct link *link, int fd, struct vmm_error *err);
+int link_receive_fd(struct link *link, int *fd, struct vmm_error *err);

@@ -63,11 +63,18 @@ static void run_epilogue(void *opaque)
     take_leave(in, done);
 }
 
+static void announce(struct incoming *in)
+{
+    if (in->arrived)
+        in->arrived(in->arrived_opaque, in->side.name);
+}
+
 static int complete(struct incoming *in, struct vmm_error *err)
 {
     struct side *side = &in->side;
 
     side->end_ns = monotonic_ns();
+    announce(in);
     job_set_phase(side->job, "done");
     in->stage = ARRIVAL_COMPLETE;
     job_get(side->job);
@@ -94,6 +101,7 @@ static int give_up(struct incoming *in, struct vmm_error *err)
 
     /* A guest that powers off needs no more of its memory. */
     if (in->stage == ARRIVAL_RUNNING && guest_has_finished(machine)) {
+        announce(in);
         take_leave(in, target_report(in, MESSAGE_DONE));
         return 0;
     }
@@ -162,8 +170,12 @@ int migrate_receive(struct machine *machine, const struct vmm_receive *options,
     struct incoming *in = calloc(1, sizeof(*in));
     int ret = in ? side_init(&in->side, machine, &common, err) : error_no_memory(err);
 
-    if (!ret)
+    if (!ret) {
+        in->arrived = options->arrived;
+        in->arrived_opaque = options->arrived_opaque;
+        in->take_memory = options->take_memory;
         ret = machine_require(machine, CAN_FETCH, err);
+    }
     if (!ret)
         ret = listener_create(&in->side.address, in->side.key, machine_log(machine), &in->listener,
                               err);

@@ -139,3 +139,11 @@ void side_status(struct side *side, const struct report *report, struct vmm_job_
     status->fault_p50_us = report->fault_p50_ns / NS_PER_US;
     status->fault_p99_us = report->fault_p99_ns / NS_PER_US;
 }
+
+int side_code_name(struct side *side, struct state *shape, struct vmm_error *err)
+{
+    if (!(side->features & WIRE_FEATURE_NAME))
+        return 0;
+    codec_string(state_begin(shape, "NAME", 0, 1), side->name, sizeof(side->name));
+    return state_end(shape, err);
+}

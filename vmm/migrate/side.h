@@ -20,6 +20,7 @@ struct side {
     struct process_identity process;
     struct session session;
     uint8_t id[WIRE_ID_BYTES];
+    char name[VMM_MAX_NAME + 1];
     uint32_t epoch;
     uint64_t features; /* that this side wants, and once it has met the other, that both do */
     int peer_fd;       /* see peer_watch() */
@@ -59,3 +60,6 @@ int side_check(struct side *side, struct vmm_error *err);
 
 /* Any thread. Fills in what both sides count alike. */
 void side_status(struct side *side, const struct report *report, struct vmm_job_status *status);
+
+/* Adds the name to a shape, or takes it from there, if both sides have that feature. */
+int side_code_name(struct side *side, struct state *shape, struct vmm_error *err);

@@ -3,6 +3,7 @@
  * it there is no way back, and a broken link is dialled again until the target has every page.
  */
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "vmm/base/bitmap.h"
@@ -43,10 +44,21 @@ static uint64_t count_used_bytes(struct guest_memory *memory)
     return used * layout->page_bytes;
 }
 
+static bool shares_memory(const struct outgoing *out)
+{
+    return out->side.features & WIRE_FEATURE_SHARE;
+}
+
 static int make_offer(struct outgoing *out, struct vmm_error *err)
 {
+    /* It is then a precopy that has nothing to copy. */
+    if (shares_memory(out)) {
+        out->mode = VMM_MIGRATE_PRECOPY;
+        out->postcopy = false;
+    }
     /* Each connection for pages costs both sides a buffer. */
-    if (out->target_limit_bytes || machine_config(out->side.machine)->memory_limit_bytes)
+    if (shares_memory(out) || out->target_limit_bytes ||
+        machine_config(out->side.machine)->memory_limit_bytes)
         out->bulk_links = 1;
 
     struct message message = {
@@ -59,6 +71,8 @@ static int make_offer(struct outgoing *out, struct vmm_error *err)
     if (out->target_limit_bytes)
         message.offer.used_bytes = count_used_bytes(out->memory);
     if (!ret)
+        ret = side_code_name(&out->side, shape, err);
+    if (!ret)
         ret = send_state(out, &message, shape, err);
     state_free(shape);
     if (!ret)
@@ -70,16 +84,17 @@ static int make_offer(struct outgoing *out, struct vmm_error *err)
 static int start_pending(struct outgoing *out, struct vmm_error *err)
 {
     uint64_t pages = out->memory->layout.pages;
-    int ret = out->postcopy ? 0 : dirty_open(&out->memory->dirty, &out->dirty, err);
+    bool rounds = !out->postcopy && !shares_memory(out);
+    int ret = rounds ? dirty_open(&out->memory->dirty, &out->dirty, err) : 0;
 
     if (ret)
         return ret;
 
-    uint64_t *pending = out->postcopy ? bitmap_new(pages) : out->dirty.pages;
+    uint64_t *pending = rounds ? out->dirty.pages : bitmap_new(pages);
 
     if (!pending)
         return error_no_memory(err);
-    bitmap_set(pending, 0, pages);
+    bitmap_set(pending, 0, shares_memory(out) ? 0 : pages);
     out->pending = pending;
     return 0;
 }
@@ -96,7 +111,7 @@ static int stop_and_send(struct outgoing *out, struct state *state, struct vmm_e
     out->frozen = !ret;
     if (!ret)
         ret = machine_save(machine, state, err);
-    if (!ret && out->mode != VMM_MIGRATE_POSTCOPY)
+    if (!ret && out->dirty.pages)
         ret = precopy_finish(out, err);
     if (!ret)
         ret = machine_release(machine, err);
@@ -124,7 +139,7 @@ static int reach_commit(struct outgoing *out, struct commit *commit, struct vmm_
     if (!ret)
         ret = dial_workers(out, err);
     if (!ret)
-        ret = out->postcopy ? machine_flush(machine, err) : precopy_run(out, err);
+        ret = out->dirty.pages ? precopy_run(out, err) : machine_flush(machine, err);
     if (!ret)
         ret = stop_and_send(out, state, err);
     state_free(state);
@@ -413,13 +428,19 @@ static int prepare(struct outgoing *out, struct machine *machine, const struct v
     if (options->bandwidth_bytes && options->bandwidth_bytes < host_page_bytes())
         return error_set(err, EINVAL, "the bandwidth must be at least a page (%zu KiB) a second",
                          host_page_bytes() >> 10);
+    if (options->name &&
+        snprintf(side->name, sizeof(side->name), "%s", options->name) > VMM_MAX_NAME)
+        return error_set(err, EINVAL, "a VM's name can have %d bytes at most", VMM_MAX_NAME);
     ret = random_bytes(side->id, sizeof(side->id));
     if (ret)
         return error_code(err, ret, "cannot make a migration id");
     if (side->wished_timeout_ms)
         side->session.timeout_ms = (int)side->wished_timeout_ms;
     out->memory = machine_memory(machine);
-    side->features = out->memory->heat.known ? WIRE_FEATURE_HEAT : 0;
+    side->features =
+        (out->memory->heat.known ? WIRE_FEATURE_HEAT : 0) | (*side->name ? WIRE_FEATURE_NAME : 0);
+    if (machine_can_share(machine) && !pager_absent_pages(out->memory->pager))
+        side->features |= WIRE_FEATURE_SHARE;
     out->mode = options->mode;
     out->insecure = options->insecure;
     out->postcopy = options->mode == VMM_MIGRATE_POSTCOPY;

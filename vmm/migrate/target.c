@@ -94,7 +94,10 @@ static void meet_source(struct incoming *in, struct link *link, const struct gre
 
     side->session.timeout_ms = agreed ? (int)agreed : SESSION_DEFAULT_TIMEOUT_MS;
     memcpy(side->id, hello->id, WIRE_ID_BYTES);
-    side->features = keeper && keeper->ages ? hello->features & WIRE_FEATURE_HEAT : 0;
+    side->features = WIRE_FEATURE_NAME | (keeper && keeper->ages ? WIRE_FEATURE_HEAT : 0);
+    if (in->take_memory && machine_can_share(side->machine) && link_is_to_own_user(link))
+        side->features |= WIRE_FEATURE_SHARE;
+    side->features &= hello->features;
     close_fd(&side->peer_fd);
     side->peer_fd = peer_watch(link, &hello->process);
     side->start_ns = monotonic_ns();
@@ -111,6 +114,21 @@ static void take_control(struct incoming *in, struct link *link, const struct gr
     target_hang_up(in);
     in->side.epoch = hello->epoch;
     in->side.reconnects++;
+}
+
+static int open_control(struct incoming *in, struct link *link, struct vmm_error *err)
+{
+    struct side *side = &in->side;
+    int fd = -1, ret = 0;
+
+    if (in->stage == ARRIVAL_GREETED) {
+        if (side->features & WIRE_FEATURE_SHARE)
+            ret = link_receive_fd(link, &fd, err);
+        machine_adopt_memory(side->machine, fd);
+    }
+    if (ret)
+        session_break(&side->session, err);
+    return session_open(&side->session, link, err);
 }
 
 static void take_link(struct incoming *in, struct link *link, const struct greeting *hello)
@@ -135,7 +153,7 @@ static void take_link(struct incoming *in, struct link *link, const struct greet
     /* If this fails, so does the link's next use. */
     wire_send(link, &answer, NULL);
     ret = hello->role == LINK_CONTROL
-              ? session_open(&side->session, link, &error)
+              ? open_control(in, link, &error)
               : intake_add(in->intake, hello->role, hello->index, link, &error);
     if (ret)
         session_break(&side->session, &error);
@@ -184,6 +202,8 @@ static int on_offer(struct incoming *in, const struct message *message, struct v
     if (!ret)
         ret = machine_assemble(side->machine, shape, err);
     if (!ret)
+        ret = side_code_name(side, shape, err);
+    if (!ret)
         ret = state_check_all_read(shape, err);
     state_free(shape);
     if (!ret && keeper && keeper->ages)
@@ -192,7 +212,8 @@ static int on_offer(struct incoming *in, const struct message *message, struct v
         ret = intake_create(&(struct intake_config){&side->session, machine_memory(side->machine),
                                                     keeper, offer->bulk_links,
                                                     offer->mode != VMM_MIGRATE_PRECOPY,
-                                                    side->features & WIRE_FEATURE_HEAT},
+                                                    side->features & WIRE_FEATURE_HEAT,
+                                                    side->features & WIRE_FEATURE_SHARE},
                             &intake, err);
     in->intake = intake;
     if (!ret && offer->mode == VMM_MIGRATE_POSTCOPY)

@@ -19,6 +19,10 @@
 
 /* PAGES may say how hot its pages are. */
 #define WIRE_FEATURE_HEAT UINT64_C(1)
+/* The shape in OFFER has the VM's name. */
+#define WIRE_FEATURE_NAME UINT64_C(2)
+/* Memory's file follows the first WELCOME, and no page is sent. */
+#define WIRE_FEATURE_SHARE UINT64_C(4)
 
 enum message_type {
     MESSAGE_NONE, /* never sent */

@@ -10,6 +10,7 @@
 
 #include "vmm/base/file.h"
 #include "vmm/base/util.h"
+#include "vmm/common/unix_socket.h"
 
 struct handler_link {
     struct machine *machine;
@@ -44,21 +45,11 @@ static char *describe_regions(const struct guest_memory *memory)
 static int send_handshake(const struct handler_link *link, int uffd, struct vmm_error *err)
 {
     char *text = describe_regions(machine_memory(link->machine));
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {0};
-    struct iovec part = {text, text ? strlen(text) : 0};
-    struct msghdr message = {.msg_iov = &part,
-                             .msg_iovlen = 1,
-                             .msg_control = control,
-                             .msg_controllen = sizeof(control)};
-    struct cmsghdr *rights = (struct cmsghdr *)control;
     int ret = 0;
 
     if (!text)
         return error_no_memory(err);
-    *rights = (struct cmsghdr){
-        .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-    memcpy(CMSG_DATA(rights), &uffd, sizeof(int));
-    if (sendmsg(link->socket_fd, &message, MSG_NOSIGNAL) != (ssize_t)part.iov_len)
+    if (socket_send_fd(link->socket_fd, text, strlen(text), uffd) != (ssize_t)strlen(text))
         ret = error_errno(err, "cannot send the handshake to the page-fault handler");
     free(text);
     return ret;
