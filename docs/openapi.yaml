@@ -1,7 +1,7 @@
 openapi: 3.0.3
 info:
   title: vmm control API
-  version: 0.1.0
+  version: 0.2.0
   license: {name: MIT}
   description: >-
     HTTP/1.1 on a monitor's Unix socket. Routes tagged firecracker take Firecracker's bodies; those

@@ -116,7 +116,6 @@ int request_run(struct request *request, const struct route *route, struct vmm_e
 
     if (route->time == BEFORE_START)
         pthread_mutex_lock(&monitor->start_lock);
-    pthread_rwlock_rdlock(&monitor->vm_lock);
     request->vm = monitor->vm;
     /* Firecracker's clients match these two messages. */
     if (route->time == BEFORE_START && request->vm)
@@ -127,13 +126,24 @@ int request_run(struct request *request, const struct route *route, struct vmm_e
                       "The requested operation is not supported before starting the microVM.");
     else
         result = route->handle(request, err);
+    if (route->time == BEFORE_START)
+        pthread_mutex_unlock(&monitor->start_lock);
+    return result;
+}
+
+static int run_between_reboots(struct request *request, struct vmm_error *err)
+{
+    struct monitor *monitor = request->monitor;
+
+    pthread_rwlock_rdlock(&monitor->vm_lock);
+
+    int result = request_run(request, request->route, err);
+
     if (result && monitor_is_restarting(monitor)) {
         result = fail(err, -EAGAIN, "the guest is rebooting; try again");
         request->status = 503;
     }
     pthread_rwlock_unlock(&monitor->vm_lock);
-    if (route->time == BEFORE_START)
-        pthread_mutex_unlock(&monitor->start_lock);
     return result;
 }
 
@@ -149,7 +159,7 @@ void routes_dispatch(struct request *request, const char *method, const char *pa
     request->route = route;
     request->stream_fd = -1;
     if (!route || read_body(request, route, body, length, &err) ||
-        request_run(request, route, &err))
+        run_between_reboots(request, &err))
         request_fail(request, &err);
     else if (request->stream_fd >= 0)
         request->status = 101;
