@@ -268,7 +268,7 @@ int virtio_create(const struct virtio_type *type, struct device_env *env, struct
     };
     for (struct queue *queue = device->queues; queue < queues_end(device); queue++)
         *queue = (struct queue){.memory = env->memory, .size = QUEUE_MAX_SIZE};
-    if (fetcher && !(device->waits = calloc(type->queue_count, sizeof(*device->waits))))
+    if (fetcher && !(device->waits = calloc(ARRAY_SIZE(device->queues), sizeof(*device->waits))))
         return error_no_memory(err);
     for (unsigned i = 0; fetcher && i < type->queue_count; i++) {
         device->queues[i].wait = &device->waits[i];

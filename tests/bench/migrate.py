@@ -226,8 +226,8 @@ def row_tls(vmm: Vmm, table: Report, rounds: int) -> None:
     table.add_runs("512 MiB, loopback TLS", runs, "total_ms", at_most=2 / 3)
     ms = medians({"tls": lambda: Ours(vmm, Route("127.0.0.1", tls=True)).measure(MEMORY_MIB),
                   "tcp": lambda: Ours(vmm, Route("127.0.0.1")).measure(MEMORY_MIB)}, rounds)
-    table.add("Ours with TLS, over ours without", "x", ms["tls"]["total_ms"] / ms["tcp"]["total_ms"],
-              at_most=2)
+    table.add("Ours with TLS, over ours without", "x",
+              ms["tls"]["total_ms"] / ms["tcp"]["total_ms"], at_most=2)
 
 
 def row_stall(vmm: Vmm, table: Report, rounds: int) -> None:

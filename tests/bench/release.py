@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-import migrate
-import snapshot
+from bench import migrate, snapshot
 from harness import Vmm
 from harness.aging import ask, run_workload
 from harness.api import spec
@@ -94,7 +93,8 @@ CASES = {case.__name__: (case, rounds) for case, rounds in (
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench release", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)}; default: all")
+    parser.add_argument("cases", nargs="*", metavar="CASE",
+                        help=f"{', '.join(CASES)}; default: all")
     parser.add_argument("--rounds", type=int)
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):

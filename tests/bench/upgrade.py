@@ -17,7 +17,8 @@ def measure(vmm: Vmm, backend: str, memory: str) -> dict[str, float]:
         report = vmm.json("upgrade", vm.api_sock)
         command_ms = (time.perf_counter() - start) * 1000
         vmm("stop", vm.api_sock)
-    return {"command": command_ms, "downtime": report["downtime_ms"], "sent": report["bytes"] / 1024}
+    return {"command": command_ms, "downtime": report["downtime_ms"],
+            "sent": report["bytes"] / 1024}
 
 
 def main() -> None:

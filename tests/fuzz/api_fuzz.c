@@ -31,6 +31,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct monitor monitor;
 
     scratch_open(&monitor);
+    monitor.closing = true; /* so that no request waits for the VM to end */
     while (rest)
         ask(&monitor, strsep(&rest, "\n"));
     scratch_close(&monitor);

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import CHECKOUT, Process, build_dir, initramfs, stock_kernel, wait_until
+from harness import build_dir, initramfs, stock_kernel, wait_until
 from harness.api import Api, Monitor, connect
 from harness.linux import CMDLINE
 from harness.snapshots import flip_bit, page_handler

@@ -47,7 +47,8 @@ def test_a_large_guest_survives_ten_chained_postcopies(vmm):
 
 
 @pytest.mark.arm64
-@pytest.mark.parametrize("transport", ["unix", "tcp", "tls"])
+@pytest.mark.parametrize("transport", [
+    "unix", *(pytest.param(name, marks=pytest.mark.slow("arm64")) for name in ("tcp", "tls"))])
 def test_every_mode_over_every_transport(vmm, transport):
     options = {"unix": [], "tcp": ["--insecure"], "tls": ["--key", make_key(vmm)]}[transport]
     vm = busy_guest(vmm, "--cpus", 2, memory="17M", keys=",size=2M,hot=128K,rest=1ms")

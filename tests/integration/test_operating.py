@@ -122,7 +122,8 @@ def test_in_firecrackers_form_a_panic_is_only_a_message(vmm, tmp_path):
 @pytest.mark.slow("arm64")
 def test_sigterm_lets_a_guest_flush_though_it_is_paused_and_has_firecrackers_options(vmm, tmp_path):
     vmm.env["VMM_GUEST_DIR"] = str(default_guest())
-    subprocess.run(["/sbin/mke2fs", "-q", "-t", "ext4", disk := tmp_path / "disk", "8M"], check=True)
+    disk = tmp_path / "disk"
+    subprocess.run(["/sbin/mke2fs", "-q", "-t", "ext4", disk, "8M"], check=True)
     vm = vmm.run("--append", f"{CMDLINE} noapic i8042.nopnp", "--disk", disk, "--on-term",
                  "shutdown", "--verbose")
     vm.control(*SHELL, "mount /dev/vda /mnt && echo last words >/mnt/file")
@@ -259,8 +260,8 @@ def test_a_packed_kernel_is_named_as_such(vmm, tmp_path, packed, program):
 def test_qemu_and_vmm_share_an_image_only_as_readers(vmm, tmp_path):
     def qemu(read_only):
         process = stack.enter_context(subprocess.Popen(
-            ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-S", "-qmp", "stdio", "-drive",
-             f"file={image},format=raw,if=virtio,readonly={'on' if read_only else 'off'}"],
+            ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-S", "-qmp", "stdio",
+             "-drive", f"file={image},format=raw,if=virtio,readonly={'on' if read_only else 'off'}"],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True))
         stack.callback(process.kill)
         print('{"execute": "qmp_capabilities"}', file=process.stdin, flush=True)

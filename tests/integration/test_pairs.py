@@ -57,7 +57,8 @@ def backings(case):
     asked = case & set(FEATURES["backing"][1:])
     return [name for name, can in table().items()
             if needs <= can and not roles & can
-            and (set(re.findall("memfd|hugetlb", name)) or {"anon"}) <= (asked or {"anon", "memfd"})]
+            and (set(re.findall("memfd|hugetlb", name)) or {"anon"})
+            <= (asked or {"anon", "memfd"})]
 
 
 def pairs_in(values):
@@ -170,8 +171,9 @@ def test_on_kvm(vmm, tmp_path, case):
 
 
 @pytest.mark.threads("only")
-@pytest.mark.parametrize("pair", sorted((pair for pair in pairs_in(FEATURE_OF) if not backings(pair)),
-                                        key=in_order), ids=lambda pair: "-".join(in_order(pair)))
+@pytest.mark.parametrize(
+    "pair", sorted((pair for pair in pairs_in(FEATURE_OF) if not backings(pair)), key=in_order),
+    ids=lambda pair: "-".join(in_order(pair)))
 def test_the_rest_is_refused_before_anything_is_opened(vmm, pair):
     load = {"map": ["--load", "map"], "outside": ["--uffd-socket", "/nonexistent"]}
     done = vmm("restore", "/nonexistent", *flags(pair),

@@ -113,6 +113,7 @@ def later(seconds):
 
 @pytest.mark.lab
 @pytest.mark.arm64
+@pytest.mark.slow("arm64")
 @pytest.mark.timeout(1800)
 def test_clocks_are_right_a_minute_and_a_month_later(vmm, tmp_path):
     def clocks(vm):
@@ -148,6 +149,7 @@ def taps():
 
 
 @pytest.mark.lab
+@pytest.mark.slow
 @needs(default_guest)
 def test_diffs_with_every_device_busy_and_clones_with_devices_of_their_own(vmm, tmp_path, taps):
     def run(vm, script):

@@ -105,6 +105,7 @@ def check_aging(runs, methods):
 
 
 @pytest.mark.arm64
+@pytest.mark.slow("arm64")
 def test_aging_gives_a_table_json_and_a_plot(vmm, tmp_path):
     flags = "--aging --method pages -v 2 --duration 100ms"
     check_aging(stress(vmm, f"{flags} --plot {tmp_path}/plot.svg")["runs"], ["pages"])

@@ -188,7 +188,8 @@ def test_linux_is_upgraded_and_then_reboots_with_its_devices(vmm, upgrade, tmp_p
                    **options).stdout
 
     vmm.env["VMM_GUEST_DIR"] = str(default_guest())
-    subprocess.run(["/sbin/mke2fs", "-q", "-t", "ext4", disk := tmp_path / "disk", "8M"], check=True)
+    disk = tmp_path / "disk"
+    subprocess.run(["/sbin/mke2fs", "-q", "-t", "ext4", disk, "8M"], check=True)
     set_up = f"mount /dev/vda /mnt && ip link set eth0 up && ip address add {GUEST_IP}/24 dev eth0"
     probe = f"ping -c 1 -W 200 {HOST_IP} >/dev/null && cat /sys/class/net/eth0/address /mnt/file"
     with taps(1) as [tap]:

@@ -59,7 +59,7 @@ def command_test(argv: list[str]) -> int:
         build()
     queues: list[Queue[Any]] = [*places(for_pytest + ["--all"] * args.all, report)]
     if not for_pytest:
-        queues += [fuzzers(fuzzer_names()), linters()]
+        queues += [fuzzers(fuzzer_names()), linters(quick=not args.all)]
     work_through(queues, report)
     return report.summarize()
 

@@ -14,6 +14,10 @@ from lab.paths import ARCH, CACHE, CHECKOUT, build_dir, digest
 
 from .work import Check, Checks, problem_of
 
+# The analyzer gives a function up after this many states. Its default, 225,000, is most of the
+# time that linting takes.
+_QUICK_ANALYSIS = ["-Xclang", "-analyzer-config", "-Xclang", "max-nodes=30000"]
+
 
 def project_files() -> list[Path]:
     listing = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others",
@@ -39,7 +43,7 @@ def _compile_flags() -> dict[Path, list[str]]:
              if flag.startswith(("-I", "-D", "-std=", "-ffreestanding"))] for entry in entries}
 
 
-def _clang_tidy(path: Path) -> str | None:
+def _clang_tidy(path: Path, quick: bool) -> str | None:
     source = CHECKOUT / path
     flags = _compile_flags().get(source) or [
         "-std=gnu17", "-D_GNU_SOURCE", "-I.", f"-I{CHECKOUT}", f"-I{CHECKOUT}/vmm/include"]
@@ -47,15 +51,16 @@ def _clang_tidy(path: Path) -> str | None:
                              ("amd64", "x86|idle_vms|exit_storm", "x86_64")):
         if arch != ARCH and re.search(words, str(path)):
             flags = [*flags, f"--target={cpu}-linux-gnu", f"--sysroot={foreign_root(arch)}"]
+    depth = _QUICK_ANALYSIS if quick else []
     build_dir().mkdir(exist_ok=True)
     # With comments and macro definitions, this is everything that clang-tidy will see.
     expanded = subprocess.run(["clang", "-E", "-P", "-C", "-dD", *flags, source], cwd=build_dir(),
                               capture_output=True).stdout.replace(bytes(CHECKOUT), b"")
-    clean = CACHE / "tidy" / digest(expanded, source.read_bytes(),
+    clean = CACHE / "tidy" / digest(expanded, source.read_bytes(), " ".join(depth),
                                     (CHECKOUT / ".clang-tidy").read_bytes())
     if clean.exists():
         return None
-    problem = problem_of("clang-tidy", "--quiet", source, "--", *flags, cwd=build_dir())
+    problem = problem_of("clang-tidy", "--quiet", source, "--", *flags, *depth, cwd=build_dir())
     if problem is None:
         clean.parent.mkdir(parents=True, exist_ok=True)
         clean.touch()
@@ -66,11 +71,11 @@ def _is_test(path: Path) -> bool:
     return path.name.startswith("test_") or path.parts[:2] == ("tests", "integration")
 
 
-def _tidy_all(paths: Sequence[Path]) -> str | None:
-    return "".join(filter(None, map(_clang_tidy, paths))) or None
+def _tidy_all(paths: Sequence[Path], quick: bool) -> str | None:
+    return "".join(_clang_tidy(path, quick) or "" for path in paths) or None
 
 
-def linters(files: Sequence[Path] = ()) -> Checks:
+def linters(files: Sequence[Path] = (), quick: bool = False) -> Checks:
     """The checks of `files`, which are relative to the checkout, or else the whole project."""
     by_language: dict[str, list[Path]] = {"c": [], "sh": [], "py": []}
     for path in files or project_files():
@@ -94,5 +99,6 @@ def linters(files: Sequence[Path] = ()) -> Checks:
             by_folder.setdefault(path.parent, []).append(path)
     # The largest first, so that the CPUs finish together.
     for folder in sorted(by_folder, key=lambda folder: -len(by_folder[folder])):
-        checks.append((f"clang-tidy {folder}", functools.partial(_tidy_all, by_folder[folder])))
+        checks.append((f"clang-tidy {folder}",
+                       functools.partial(_tidy_all, by_folder[folder], quick)))
     return Checks("lint", checks)

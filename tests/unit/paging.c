@@ -234,8 +234,9 @@ int walk_copy(struct pager *pager, uint64_t first, uint64_t count, void *buffer,
     struct page_walker *walker;
     int found = pager_walker_create(pager, false, &walker, err);
 
-    if (!found)
-        found = pager_walk(walker, first, count, NULL, &runs, err);
+    if (found)
+        return found;
+    found = pager_walk(walker, first, count, NULL, &runs, err);
     memset(buffer, 0xee, count * page_bytes);
     for (int i = 0; i < found; i++) {
         uint8_t *to = (uint8_t *)buffer + (runs[i].first - first) * page_bytes;

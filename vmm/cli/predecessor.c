@@ -62,7 +62,9 @@ static int check_owner(const char *socket_path, struct predecessor *old, struct 
             err, -EPERM,
             "another user or another container started that monitor; upgrade it from there");
 
-    const char *line = read_entry(old, "status", &text, err) > 0 ? strstr(text, "\nUid:") : NULL;
+    read_entry(old, "status", &text, err);
+
+    const char *line = text ? strstr(text, "\nUid:") : NULL;
 
     if (line)
         old->uid = (uid_t)strtoul(line + strlen("\nUid:"), NULL, 10);

@@ -115,7 +115,7 @@ static int build(struct machine *machine, const struct vmm_boot *boot, struct st
     struct cpu_baseline *baseline = NULL;
     int ret = check_host(machine, err);
 
-    if (!ret && !saved)
+    if (!ret && boot && !saved)
         ret = baseline_read(boot->cpu_baselines, boot->cpu_baseline_count, &baseline, err);
     if (!ret)
         ret = build_vm(machine, baseline, saved, err);
