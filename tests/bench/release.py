@@ -52,7 +52,8 @@ def restoring(vmm: Vmm, folder: Path) -> Iterator[Measure]:
 def saving(vmm: Vmm, folder: Path) -> Iterator[Measure]:
     def measure() -> dict[str, float]:
         vm.control("resume")
-        live, paused = (snapshot.save_and_time(vm, folder, *args) for args in ([], ["--pause"]))
+        live = snapshot.save_and_time(vm, folder)
+        paused = snapshot.save_and_time(vm, folder, "--pause")
         vm.control("pause")
         return {"Live snapshot of 2 GiB, ms": live["total"], "Its pause, ms": live["pause"],
                 "Longest stall in a live snapshot of 2 GiB, ms": live["stall"],

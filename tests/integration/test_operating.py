@@ -261,7 +261,8 @@ def test_qemu_and_vmm_share_an_image_only_as_readers(vmm, tmp_path):
     def qemu(read_only):
         process = stack.enter_context(subprocess.Popen(
             ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-S", "-qmp", "stdio",
-             "-drive", f"file={image},format=raw,if=virtio,readonly={'on' if read_only else 'off'}"],
+             "-drive",
+             f"file={image},format=raw,if=virtio,readonly={'on' if read_only else 'off'}"],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True))
         stack.callback(process.kill)
         print('{"execute": "qmp_capabilities"}', file=process.stdin, flush=True)

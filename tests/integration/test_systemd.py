@@ -27,7 +27,8 @@ START = """
 def test_systemd_starts_upgrades_restarts_and_stops_a_vm(vmm, tmp_path):
     def inside(*command, check=True):
         done = subprocess.run(["nsenter", "--all", "--target", init, "env",
-                               "VMM_RUNTIME_DIR=/run/vmm", "PATH=/usr/local/bin:/usr/bin", *command],
+                               "VMM_RUNTIME_DIR=/run/vmm", "PATH=/usr/local/bin:/usr/bin",
+                               *command],
                               text=True, capture_output=True, timeout=TIMEOUT_S)
         assert not (check and done.returncode), (done, log.exists() and log.read_text())
         return done.stdout.strip()

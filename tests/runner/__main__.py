@@ -80,6 +80,7 @@ def command_lint(argv: list[str]) -> int:
         if not path.exists() or not path.is_relative_to(CHECKOUT):
             raise LabError(f"{name} is not in the checkout")
         files += [item.relative_to(CHECKOUT) for item in (path, *path.rglob("*")) if item.is_file()]
+    build()  # clang-tidy takes its flags from the build.
     return _run(linters(files))
 
 

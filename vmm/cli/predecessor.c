@@ -79,7 +79,7 @@ static int check_service(const struct predecessor *old, struct vmm_error *err)
     ssize_t length = getenv("NOTIFY_SOCKET") ? 0 : read_entry(old, "environ", &text, err);
     int result = length < 0 ? (int)length : 0;
 
-    for (ssize_t at = 0; at < length; at += (ssize_t)strlen(text + at) + 1)
+    for (ssize_t at = 0; text && at < length; at += (ssize_t)strlen(text + at) + 1)
         if (!strncmp(text + at, "NOTIFY_SOCKET=", strlen("NOTIFY_SOCKET=")))
             result = fail(err, -EPERM,
                           "a service manager runs that monitor; have it run the upgrade too, as "
