@@ -37,7 +37,7 @@ def _language(path: Path) -> str:
 def _compile_flags() -> dict[Path, list[str]]:
     """For each file of the native build, the flags that change what its text means."""
     database = build_dir() / "compile_commands.json"
-    entries = json.loads(database.read_text()) if database.exists() else []
+    entries = json.loads(database.read_text())
     return {(build_dir() / entry["file"]).resolve():
             [flag for flag in shlex.split(entry["command"])
              if flag.startswith(("-I", "-D", "-std=", "-ffreestanding"))] for entry in entries}
@@ -52,7 +52,6 @@ def _clang_tidy(path: Path, quick: bool) -> str | None:
         if arch != ARCH and re.search(words, str(path)):
             flags = [*flags, f"--target={cpu}-linux-gnu", f"--sysroot={foreign_root(arch)}"]
     depth = _QUICK_ANALYSIS if quick else []
-    build_dir().mkdir(exist_ok=True)
     # With comments and macro definitions, this is everything that clang-tidy will see.
     expanded = subprocess.run(["clang", "-E", "-P", "-C", "-dD", *flags, source], cwd=build_dir(),
                               capture_output=True).stdout.replace(bytes(CHECKOUT), b"")
