@@ -66,7 +66,8 @@ includes = [include_directories('.'), public_includes]
 lib_sources = []
 lib_deps = [
   dependency('threads'),
-  libraries['gnutls'],
+  # It is loaded when it is needed, so pkg-config must not ask an embedder to link it.
+  declare_dependency(compile_args: '-idirafter' + libraries['gnutls'].get_variable('includedir')),
   libraries['jansson'],
   libraries['liblz4'],
   libraries['liburing'],
@@ -74,7 +75,12 @@ lib_deps = [
   libraries['zlib'],
 ]
 program_sources = []
-program_deps = [dependency('threads'), libraries['jansson'], libraries['libmicrohttpd']]
+program_deps = [
+  dependency('threads'),
+  libraries['jansson'],
+  libraries['libmicrohttpd'],
+  libraries['libxxhash'],
+]
 
 subdir('vmm/common')
 subdir('vmm/base')

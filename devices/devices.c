@@ -51,7 +51,7 @@ static void woken(void *opaque, uint32_t events)
 
     (void)events;
     event_drain(devices->wake.fd);
-    if (devices->halted) {
+    if (devices->env->halted) {
         set_virtio_running(devices, false);
         if (vsock)
             vsock_hang_up(vsock);
@@ -70,9 +70,14 @@ static int create_virtio(struct devices *devices, const struct vmm_config *confi
 
     if (!specs)
         return error_no_memory(err);
-    ret = shape ? specs_code(specs, shape, err) : specs_from_boot(specs, config, boot, err);
-    for (uint32_t i = 0; boot && i < specs->count; i++)
+    ret = shape ? specs_code(specs, 0, shape, err) : specs_from_boot(specs, config, boot, err);
+    for (uint32_t i = 0; boot && i < specs->count; i++) {
         specs->list[i].saved = false;
+        specs->list[i].kept = devices->env->kept_disks[i];
+        devices->env->kept_disks[i] = NULL;
+    }
+    if (!ret && !boot && devices->env->forked)
+        ret = specs_disinherit(specs, err);
     if (!ret && !boot)
         ret = specs_match(specs, config, err);
     if (!ret && specs->count && devices->env->paged)
@@ -93,7 +98,9 @@ int devices_create(struct device_env *env, const struct vmm_config *config,
     if (!devices)
         return error_no_memory(err);
     devices->env = env;
+    env->halted = false;
     pthread_mutex_init(&devices->specs_lock, NULL);
+    pthread_mutex_init(&devices->disks_lock, NULL);
     devices->wake = (struct loop_watch){.fd = event_create(), .ready = woken, .opaque = devices};
     if (devices->wake.fd < 0 || loop_watch(env->loop, &devices->wake, EPOLLIN))
         ret = error_errno(err, "cannot make an event for the devices");
@@ -114,14 +121,24 @@ void devices_destroy(struct devices *devices)
 {
     if (!devices)
         return;
+    devices->env->halted = true;
     for (size_t i = 0; i < ARRAY_SIZE(devices->virtio); i++)
         virtio_destroy(devices->virtio[i]);
+    for (uint32_t i = 0; devices->specs && i < devices->specs->count; i++)
+        disk_close(devices->specs->list[i].kept);
     fetcher_destroy(devices->fetcher);
     uart_destroy(devices->uart);
     loop_watch(devices->env->loop, &devices->wake, 0);
     close_fd(&devices->wake.fd);
     free(devices->specs);
     free(devices);
+}
+
+void devices_keep_disks(struct devices *devices)
+{
+    for (uint32_t i = 0; i < devices->specs->count; i++)
+        if (devices->specs->list[i].kind == VMM_DEVICE_DISK)
+            block_keep_disk(devices->virtio[i], &devices->env->kept_disks[i]);
 }
 
 static void pause_all(void *opaque)
@@ -156,7 +173,7 @@ void devices_resume(struct devices *devices)
 
 void devices_halt(struct devices *devices)
 {
-    devices->halted = true;
+    devices->env->halted = true;
     event_signal(devices->wake.fd);
 }
 
@@ -195,12 +212,29 @@ int devices_load(struct devices *devices, struct state *state, enum wake_reason 
     return ret;
 }
 
-int devices_save_shape(struct devices *devices, struct state *shape, struct vmm_error *err)
+static void forget_all(void *opaque)
 {
+    struct devices *devices = opaque;
+
+    for (uint32_t i = 0; i < devices->specs->count; i++)
+        virtio_set_status(devices->virtio[i], 0);
+}
+
+void devices_forget(struct devices *devices)
+{
+    loop_call(devices->env->loop, forget_all, devices, DEADLINE_NEVER);
+}
+
+int devices_save_shape(struct devices *devices, const struct disk_set *disks, struct state *shape,
+                       struct vmm_error *err)
+{
+    uint32_t going = 0;
     int ret;
 
+    for (unsigned i = 0; disks && i < disks->count; i++)
+        going |= 1u << disks->list[i].device;
     pthread_mutex_lock(&devices->specs_lock);
-    ret = specs_code(devices->specs, shape, err);
+    ret = specs_code(devices->specs, going, shape, err);
     pthread_mutex_unlock(&devices->specs_lock);
     return ret;
 }
@@ -209,11 +243,11 @@ int devices_describe_shape(struct state *shape, vmm_device_fn report, void *opaq
                            struct vmm_error *err)
 {
     struct device_specs *specs = calloc(1, sizeof(*specs));
-    int ret = specs ? specs_code(specs, shape, err) : error_no_memory(err);
+    int ret = specs ? specs_code(specs, 0, shape, err) : error_no_memory(err);
 
     for (uint32_t i = 0; !ret && report && i < specs->count; i++) {
-        char mac[MAC_TEXT_BYTES];
-        struct vmm_device_info info = spec_describe(&specs->list[i], mac);
+        struct spec_texts texts;
+        struct vmm_device_info info = spec_describe(&specs->list[i], &texts);
 
         report(opaque, &info);
     }

@@ -4,8 +4,7 @@
  */
 #pragma once
 
-#include "vmm/base/state.h"
-#include "vmm/core/device.h"
+#include "devices/disk_set.h"
 
 struct devices;
 
@@ -22,8 +21,12 @@ int devices_create(struct device_env *env, const struct vmm_config *config,
 /* After the loop has stopped. Waits for I/O in flight and writes out the console's last bytes. */
 void devices_destroy(struct devices *devices);
 
+/* Before that, for a reboot: the disks stay open in `env`, for the next set or for its owner. */
+void devices_keep_disks(struct devices *devices);
+
 /* Which devices there are, and what a target must match. The guest may be running. */
-int devices_save_shape(struct devices *devices, struct state *shape, struct vmm_error *err);
+int devices_save_shape(struct devices *devices, const struct disk_set *disks, struct state *shape,
+                       struct vmm_error *err);
 
 /* Reports the devices of a saved shape without opening any. */
 int devices_describe_shape(struct state *shape, vmm_device_fn report, void *opaque,
@@ -58,6 +61,10 @@ int devices_save(struct devices *devices, struct state *state, struct vmm_error 
 int devices_load(struct devices *devices, struct state *state, enum wake_reason wake,
                  struct vmm_error *err);
 
+/* While paused: lets go of guest memory and of the driver's work, so that another state can load.
+ */
+void devices_forget(struct devices *devices);
+
 /* Any thread; neither waits for the loop. As vmm_list_devices() and vmm_get_balloon(). */
 int devices_list(struct devices *devices, vmm_device_fn report, void *opaque,
                  struct vmm_error *err);
@@ -76,3 +83,6 @@ int devices_set_balloon(struct devices *devices, const uint64_t *target_bytes,
 /* Any thread. As vmm_vsock_connect(). */
 int vsock_connect(struct devices *devices, uint32_t port, int timeout_ms, int *fd,
                   struct vmm_error *err);
+
+/* Control. Replaces env->metadata, which the owner of `env` frees. It need have no loop yet. */
+int devices_set_metadata(struct device_env *env, const char *text, struct vmm_error *err);

@@ -39,6 +39,6 @@ int generation_code(struct generation *generation, struct state *state, struct v
 
 void generation_wake(struct generation *generation, enum wake_reason wake)
 {
-    if (wake == WAKE_RESTORED)
+    if (wake != WAKE_MIGRATED)
         generation->stale = generation->notify = true;
 }

@@ -12,7 +12,8 @@ static void serve(struct virtio *device)
     uint8_t bytes[MAX_REQUEST_BYTES];
     struct chain chain;
 
-    while (queue_pending(device->queues) && queue_pop(device->queues, &chain)) {
+    while (queue_pending(device->queues) && virtio_admit(device, 0) &&
+           queue_pop(device->queues, &chain)) {
         size_t length = min_u64(chain.bytes[MEMORY_WRITE], sizeof(bytes));
         int ret = random_bytes(bytes, length);
 

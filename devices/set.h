@@ -11,7 +11,10 @@ struct devices {
     struct fetcher *fetcher; /* or NULL */
     struct generation generation;
     struct loop_watch wake;
-    atomic_bool resumed, halted;
+    atomic_bool resumed;
+
+    pthread_mutex_t disks_lock; /* held to exchange a disk, and to make a set */
+    atomic_uint disk_sets;
 
     /* Held to change a spec's path, capacity or limits, and by any thread to read them. */
     pthread_mutex_t specs_lock;

@@ -1,4 +1,5 @@
 /* Looking at the devices of a live VM, and changing their settings. */
+#include <jansson.h>
 #include <stdlib.h>
 
 #include "devices/balloon.h"
@@ -11,7 +12,7 @@
 struct change {
     struct virtio *device;
     uint64_t deadline_ns;
-    bool done;
+    bool done, same;
     struct disk *disk;
     const struct vmm_rate_limit *limits[DIRECTIONS];
     const uint64_t *target_bytes, *interval_ms;
@@ -46,12 +47,13 @@ int devices_list(struct devices *devices, vmm_device_fn report, void *opaque, st
     for (uint32_t i = 0; i < devices->specs->count; i++) {
         const struct virtio *device = devices->virtio[i];
         struct vmm_device_info info;
-        char mac[MAC_TEXT_BYTES];
+        struct spec_texts texts;
 
         pthread_mutex_lock(&devices->specs_lock);
         *spec = *device->spec;
         pthread_mutex_unlock(&devices->specs_lock);
-        info = spec_describe(spec, mac);
+        info = spec_describe(spec, &texts);
+        info.included = false;
         info.read_bytes = device->bytes[DIRECTION_IN];
         info.written_bytes = device->bytes[DIRECTION_OUT];
         info.operations = device->operations;
@@ -66,19 +68,19 @@ static void switch_image(void *opaque)
 {
     struct change *change = opaque;
 
-    change->done = block_switch(change->device, &change->disk, change->deadline_ns);
+    change->done = block_switch(change->device, &change->disk, change->same, change->deadline_ns);
 }
 
-int devices_set_disk_path(struct devices *devices, const char *id, const char *path,
-                          struct vmm_error *err)
+static int exchange_disk(struct devices *devices, const char *id, const char *path,
+                         struct vmm_error *err)
 {
     struct change change = {0};
     int ret = find(devices, VMM_DEVICE_DISK, id, &change.device, err);
     uint64_t capacity_bytes;
 
     if (!ret)
-        ret = block_prepare(change.device, path, &change.disk, err);
-    capacity_bytes = ret ? 0 : change.disk->size_bytes;
+        ret = block_prepare(change.device, path, &change.disk, &change.same, err);
+    capacity_bytes = ret ? 0 : disk_size_bytes(change.disk);
     if (!ret)
         ret = apply(&change, switch_image, err);
     disk_close(change.disk);
@@ -88,6 +90,19 @@ int devices_set_disk_path(struct devices *devices, const char *id, const char *p
     change.device->spec->capacity_bytes = capacity_bytes;
     ret = spec_set_path(change.device->spec, path, err);
     pthread_mutex_unlock(&devices->specs_lock);
+    return ret;
+}
+
+int devices_set_disk_path(struct devices *devices, const char *id, const char *path,
+                          struct vmm_error *err)
+{
+    pthread_mutex_lock(&devices->disks_lock);
+
+    int ret = devices->disk_sets
+                  ? error_set(err, EBUSY, "a job or a checkpoint is using the disks as they are")
+                  : exchange_disk(devices, id, path, err);
+
+    pthread_mutex_unlock(&devices->disks_lock);
     return ret;
 }
 
@@ -152,4 +167,35 @@ int devices_get_balloon(struct devices *devices, struct vmm_balloon_stats *stats
     if (!ret)
         balloon_get(device, stats);
     return ret;
+}
+
+struct swap {
+    struct device_env *env;
+    json_t *document;
+};
+
+static void swap_metadata(void *opaque)
+{
+    struct swap *swap = opaque;
+    json_t *old = swap->env->metadata;
+
+    swap->env->metadata = swap->document;
+    swap->document = old;
+}
+
+int devices_set_metadata(struct device_env *env, const char *text, struct vmm_error *err)
+{
+    json_error_t problem;
+    struct swap swap = {env, json_loads(text, 0, &problem)};
+    int ret = 0;
+
+    if (!swap.document)
+        return error_set(err, EINVAL, "the metadata is not a JSON object or list: %s",
+                         problem.text);
+    if (env->loop)
+        ret = loop_call(env->loop, swap_metadata, &swap, deadline_after_ms(CHANGE_TIMEOUT_MS));
+    else
+        swap_metadata(&swap);
+    json_decref(swap.document);
+    return ret ? error_set(err, ETIMEDOUT, "the devices are waiting for guest memory") : 0;
 }

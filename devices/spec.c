@@ -1,16 +1,24 @@
 #include "devices/spec.h"
 
+#include <arpa/inet.h>
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "devices/disk_set.h"
 #include "vmm/base/abi.h"
 #include "vmm/base/util.h"
 
 #define FIRST_GUEST_CID 3
 #define MAC_MULTICAST   0x01
 #define MAC_LOCAL       0x02
+#define STREAM_PATH     "user mode" /* which is no name for a tap */
+
+/* RFC 3927 reserves the first and last 256 of the link-local addresses. */
+#define METADATA_FIRST   0xa9fe0100
+#define METADATA_LAST    0xa9fefeff
+#define METADATA_DEFAULT "169.254.169.254"
 
 static const struct {
     const char *noun, *stem, *flag;
@@ -108,6 +116,21 @@ static int take_disk(struct device_spec *spec, const struct vmm_disk *disk, stru
     if (spec->saved && disk->read_only && !spec->read_only)
         return error_set(err, EINVAL, "the VM writes to disk '%s', so it cannot be read-only here",
                          spec->id);
+    if ((unsigned)disk->format > VMM_DISK_QCOW2)
+        return error_set(err, EINVAL, "there is no such format of disk");
+    if (disk->overlay && (disk->cow || disk->read_only || spec->read_only))
+        return error_set(err, EINVAL, "disk '%s' has an overlay, so it can be neither cow nor ro",
+                         spec->id);
+    if (disk->overlay && (!*disk->overlay || strlen(disk->overlay) >= sizeof(spec->overlay)))
+        return error_set(err, EINVAL, "an overlay needs a path of 1 to %d bytes", PATH_MAX - 1);
+    if (spec->saved && !spec->arriving && *spec->overlay && !disk->overlay && disk->path &&
+        !strcmp(disk->path, spec->path))
+        return error_set(err, EINVAL,
+                         "%s is only the base of disk '%s'; add its overlay, which was %s",
+                         spec->path, spec->id, spec->overlay);
+    snprintf(spec->overlay, sizeof(spec->overlay), "%s", disk->overlay ? disk->overlay : "");
+    spec->cow = disk->cow;
+    spec->format = disk->format;
     spec->read_only |= disk->read_only;
     spec->ignore_flush = disk->ignore_flush;
     spec->no_io_uring = disk->no_io_uring;
@@ -115,11 +138,27 @@ static int take_disk(struct device_spec *spec, const struct vmm_disk *disk, stru
     return spec_set_path(spec, disk->path, err);
 }
 
+static int take_metadata(struct metadata_spec *spec, const struct vmm_metadata *given,
+                         struct vmm_error *err)
+{
+    const char *text = given->address ? given->address : METADATA_DEFAULT;
+    struct in_addr address;
+
+    if (!inet_pton(AF_INET, text, &address) || ntohl(address.s_addr) < METADATA_FIRST ||
+        ntohl(address.s_addr) > METADATA_LAST)
+        return error_set(err, EINVAL, "'%s' is not a link-local address like " METADATA_DEFAULT,
+                         text);
+    *spec = (struct metadata_spec){ntohl(address.s_addr), given->needs_token, given->only_text};
+    return 0;
+}
+
 static int take_net(struct device_spec *spec, const struct vmm_net *net, struct vmm_error *err)
 {
     uint8_t mac[ETH_ALEN];
-    char text[MAC_TEXT_BYTES];
+    struct spec_texts texts;
 
+    if (net->metadata && take_metadata(&spec->metadata, net->metadata, err))
+        return -EINVAL;
     if (!spec->saved || net->mac) {
         int ret = choose_mac(net->mac, spec->saved ? mac : spec->mac, err);
 
@@ -127,11 +166,14 @@ static int take_net(struct device_spec *spec, const struct vmm_net *net, struct 
             return ret;
         if (spec->saved && memcmp(mac, spec->mac, ETH_ALEN) != 0)
             return error_set(err, EINVAL, "the VM's interface '%s' has MAC address %s, not %s",
-                             spec->id, spec_describe(spec, text).mac, net->mac);
+                             spec->id, spec_describe(spec, &texts).mac, net->mac);
     }
     take_limit(spec, DIRECTION_IN, &net->rx_limit);
     take_limit(spec, DIRECTION_OUT, &net->tx_limit);
-    return spec_set_path(spec, net->tap, err);
+    if (net->stream_fd && net->tap)
+        return error_set(err, EINVAL, "interface '%s' has both a tap and a socket", spec->id);
+    spec->stream_fd = net->stream_fd;
+    return spec_set_path(spec, net->stream_fd ? STREAM_PATH : net->tap, err);
 }
 
 static int take(struct device_spec *spec, const struct vmm_config *config, size_t index,
@@ -161,8 +203,13 @@ static const char *given_id(const struct vmm_config *config, enum vmm_device_kin
 int specs_from_boot(struct device_specs *specs, const struct vmm_config *config,
                     const struct vmm_boot *boot, struct vmm_error *err)
 {
+    bool has_vsock = boot->vsock || config->vsock_path;
     int ret = 0;
 
+    if (config->disk_count + config->net_count + has_vsock + boot->rng + !!boot->balloon >
+        SPEC_MAX_DEVICES)
+        return error_set(err, E2BIG, "no VM has interrupts for more than %d virtio devices",
+                         SPEC_MAX_DEVICES);
     for (enum vmm_device_kind kind = VMM_DEVICE_DISK; kind <= VMM_DEVICE_NET; kind++) {
         for (size_t i = 0; !ret && i < given_count(config, kind); i++) {
             struct device_spec *spec = append(specs, kind);
@@ -172,7 +219,7 @@ int specs_from_boot(struct device_specs *specs, const struct vmm_config *config,
                 ret = take(spec, config, i, err);
         }
     }
-    if (!ret && (boot->vsock || config->vsock_path)) {
+    if (!ret && has_vsock) {
         struct device_spec *spec = append(specs, VMM_DEVICE_VSOCK);
 
         spec->vsock_cid = boot->vsock_cid ? boot->vsock_cid : FIRST_GUEST_CID;
@@ -182,7 +229,7 @@ int specs_from_boot(struct device_specs *specs, const struct vmm_config *config,
         ret = config->vsock_path ? take(spec, config, 0, err) : 0;
     }
     if (!ret && boot->rng)
-        append(specs, VMM_DEVICE_RNG);
+        take_limit(append(specs, VMM_DEVICE_RNG), 0, &boot->rng_limit);
     if (!ret && boot->balloon)
         ret = abi_import(&append(specs, VMM_DEVICE_BALLOON)->balloon, boot->balloon, err);
     return ret;
@@ -245,7 +292,65 @@ static void code_spec(struct codec *codec, struct device_spec *spec)
                   "the vsock CID is reserved");
 }
 
-int specs_code(struct device_specs *specs, struct state *shape, struct vmm_error *err)
+static int code_metadata(struct device_spec *spec, struct state *shape, uint32_t instance,
+                         struct vmm_error *err)
+{
+    if (spec->kind != VMM_DEVICE_NET ||
+        (state_reading(shape) ? !state_has(shape, "MMDS", instance) : !spec->metadata.address))
+        return 0;
+
+    struct codec *codec = state_begin(shape, "MMDS", instance, 1);
+
+    codec_u32(codec, &spec->metadata.address);
+    codec_bool(codec, &spec->metadata.needs_token);
+    codec_bool(codec, &spec->metadata.only_text);
+    codec_require(
+        codec, spec->metadata.address >= METADATA_FIRST && spec->metadata.address <= METADATA_LAST,
+        "its address is not link-local");
+    return state_end(shape, err);
+}
+
+static int code_disk(struct device_spec *spec, bool going, struct state *shape, uint32_t instance,
+                     struct vmm_error *err)
+{
+    uint32_t format = spec->format;
+
+    if (spec->kind != VMM_DEVICE_DISK ||
+        (state_reading(shape) ? !state_has(shape, "DISK", instance)
+                              : !(going || spec->cow || format || *spec->overlay)))
+        return 0;
+
+    struct codec *codec = state_begin(shape, "DISK", instance, 1);
+
+    codec_count(codec, &format, VMM_DISK_QCOW2);
+    codec_bool(codec, &spec->cow);
+    codec_string(codec, spec->overlay, sizeof(spec->overlay));
+    codec_bool(codec, codec->reading ? &spec->arriving : &going);
+    codec_require(codec,
+                  !spec->arriving || (spec->capacity_bytes % SECTOR_BYTES == 0 &&
+                                      spec->capacity_bytes <= DISK_SET_MAX_BYTES),
+                  "the disk's size is impossible");
+    if (codec->reading)
+        spec->format = format;
+    return state_end(shape, err);
+}
+
+int specs_disinherit(struct device_specs *specs, struct vmm_error *err)
+{
+    int ret = 0;
+
+    for (struct device_spec *spec = specs->list; !ret && spec < specs->list + specs->count;
+         spec++) {
+        *spec->path = *spec->overlay = '\0';
+        spec->cow = spec->kind == VMM_DEVICE_DISK && !spec->read_only;
+        if (spec->kind == VMM_DEVICE_NET)
+            ret = choose_mac(NULL, spec->mac, err);
+    }
+    return ret;
+}
+
+int specs_code(struct device_specs *specs, uint32_t going, struct state *shape,
+               struct vmm_error *err)
 {
     struct codec *codec = state_begin(shape, "DEVS", 0, 1);
     unsigned seen[ARRAY_SIZE(kinds)] = {0};
@@ -256,7 +361,15 @@ int specs_code(struct device_specs *specs, struct state *shape, struct vmm_error
         codec_require(codec, ++seen[spec->kind] <= kinds[spec->kind].most,
                       "it has too many devices of one kind");
     }
-    return state_end(shape, err);
+
+    int ret = state_end(shape, err);
+
+    for (uint32_t i = 0; !ret && i < specs->count; i++) {
+        ret = code_metadata(&specs->list[i], shape, i, err);
+        if (!ret)
+            ret = code_disk(&specs->list[i], going >> i & 1, shape, i, err);
+    }
+    return ret;
 }
 
 /* The first device of a kind that has no path yet and, unless `id` is NULL, has that id. */
@@ -302,10 +415,16 @@ int specs_match(struct device_specs *specs, const struct vmm_config *config, str
         if (!ret)
             ret = match_kind(specs, matched, config, kind, false, err);
     }
-    for (uint32_t i = 0; !ret && !config->same_paths && i < specs->count; i++) {
-        const struct device_spec *spec = &specs->list[i];
+    for (uint32_t i = 0; !ret && i < specs->count; i++) {
+        struct device_spec *spec = &specs->list[i];
 
-        if (!matched[i] && kinds[spec->kind].flag && *spec->path)
+        /* Only a base is still what it was. */
+        if (!matched[i] && spec->arriving &&
+            !(config->same_paths && (spec->cow || spec->read_only)))
+            *spec->path = *spec->overlay = '\0';
+        if (!matched[i] && spec->kind == VMM_DEVICE_NET && !strcmp(spec->path, STREAM_PATH))
+            return error_set(err, ENODEV, "the VM has a network; give --net user or -p");
+        if (!matched[i] && !config->same_paths && kinds[spec->kind].flag && *spec->path)
             ret =
                 error_set(err, ENODEV, "the VM has %s '%s', which was %s; give %s or --same-paths",
                           kinds[spec->kind].noun, spec->id, spec->path, kinds[spec->kind].flag);
@@ -313,22 +432,34 @@ int specs_match(struct device_specs *specs, const struct vmm_config *config, str
     return ret;
 }
 
-struct vmm_device_info spec_describe(const struct device_spec *spec, char mac[MAC_TEXT_BYTES])
+struct vmm_device_info spec_describe(const struct device_spec *spec, struct spec_texts *texts)
 {
+    const struct metadata_spec *metadata = &spec->metadata;
     const uint8_t *m = spec->mac;
 
-    snprintf(mac, MAC_TEXT_BYTES, "%02x:%02x:%02x:%02x:%02x:%02x", m[0], m[1], m[2], m[3], m[4],
-             m[5]);
+    inet_ntop(AF_INET, &(struct in_addr){htonl(metadata->address)}, texts->address,
+              sizeof(texts->address));
+    texts->metadata = (struct vmm_metadata){sizeof(texts->metadata), texts->address,
+                                            metadata->needs_token, metadata->only_text};
+    snprintf(texts->mac, MAC_TEXT_BYTES, "%02x:%02x:%02x:%02x:%02x:%02x", m[0], m[1], m[2], m[3],
+             m[4], m[5]);
     return (struct vmm_device_info){
         .size = sizeof(struct vmm_device_info),
         .kind = spec->kind,
         .id = spec->id,
         .path = *spec->path ? spec->path : NULL,
-        .mac = spec->kind == VMM_DEVICE_NET ? mac : NULL,
+        .mac = spec->kind == VMM_DEVICE_NET ? texts->mac : NULL,
         .read_only = spec->read_only,
         .vsock_cid = spec->vsock_cid,
         .capacity_bytes = spec->capacity_bytes,
         .limit = spec->limits[DIRECTION_IN],
         .tx_limit = spec->limits[DIRECTION_OUT],
+        .metadata = metadata->address ? &texts->metadata : NULL,
+        .ignore_flush = spec->ignore_flush,
+        .no_io_uring = spec->no_io_uring,
+        .cow = spec->cow,
+        .included = spec->arriving,
+        .format = spec->format,
+        .overlay = *spec->overlay ? spec->overlay : NULL,
     };
 }

@@ -55,8 +55,8 @@ lib_sources += custom_target(
 
 guest_init = custom_target(
   'vmm-init',
-  input: files('linux/init.c', 'linux/agent.c'),
-  depend_files: files('linux/agent.h', 'linux/protocol.h'),
+  input: files('linux/init.c', 'linux/agent.c', 'linux/command.c', 'linux/image.c'),
+  depend_files: files('linux/agent.h', 'linux/command.h', 'linux/image.h', 'linux/protocol.h'),
   output: 'vmm-init',
   command: guest_cc + ['-D_GNU_SOURCE', '-static', '-s', '@INPUT@', '-o', '@OUTPUT@'],
   install: true,
@@ -75,3 +75,6 @@ configure_file(
 )
 
 install_man('linux/vmm-make-guest.1')
+
+# `vmm` runs these from ../lib/vmm/image, or in a build folder from ../guest/image.
+subdir('image')

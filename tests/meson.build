@@ -34,8 +34,11 @@ if not get_option('fuzz')
   executable('streams', 'lab/streams.c', link_args: ['-static', '-s'], override_options: 'b_sanitize=none')
   shared_library('nss_probe', 'integration/nss_probe.c', soversion: 2,
     override_options: 'b_sanitize=none')
+  shared_library('intruder', 'integration/intruder.c', '../vmm/common/unix_socket.c',
+    include_directories: includes, override_options: 'b_sanitize=none')
   executable('names-embedder', 'integration/names_embedder.c',
     include_directories: public_includes, link_with: static)
   executable('vmm-small-blocks', '../vmm/cli/main.c', 'integration/small_blocks.c',
-    include_directories: includes, dependencies: test_deps, link_with: [program_parts, internals])
+    include_directories: includes, dependencies: test_deps, link_args: detour_args,
+    link_with: [program_parts, internals])
 endif

@@ -293,6 +293,9 @@ void pager_absent_bitmap(struct pager *pager, uint64_t *absent)
 {
     struct span rest = {0, pager->table.units};
 
+    /* The guest can write to a page that has been put in, before its installer has said so. */
+    gates_close(pager);
+    gates_open(pager);
     while (rest.first < rest.end) {
         uint64_t end = table_run_end(&pager->table, rest, UNIT_PLACE, PLACE_ABSENT);
 

@@ -27,6 +27,7 @@ struct mapping {
     atomic_bool watched;
     bool shared;                                                      /* with another process */
     void (*lost)(struct mapping *map, const struct vmm_error *error); /* ends the guest */
+    struct page_checker *checker; /* of a mapped file, or NULL */
 
     /* The backing's own. mapping_destroy() closes, unmaps and frees them. */
     int fd;

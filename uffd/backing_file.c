@@ -24,6 +24,7 @@ struct file {
     pthread_mutex_t lock; /* for the rest, and for where each unit is mapped */
     unsigned remaps;
     uint64_t *open;    /* by unit: it is in its place. NULL if there are no traps */
+    uint64_t *checked; /* by unit, with a checker */
     uint64_t zeroed[]; /* by unit: anonymous memory has replaced the file */
 };
 
@@ -54,14 +55,63 @@ static int map_file(struct mapping *map, int fd, uint64_t offset, struct vmm_err
     map->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     if (map->fd < 0)
         return error_errno(err, "cannot keep the memory file open");
-    file = map->state = calloc(1, sizeof(*file) + 2 * words * sizeof(uint64_t));
+    file = map->state = calloc(1, sizeof(*file) + 3 * words * sizeof(uint64_t));
     if (!file)
         return error_no_memory(err);
     pthread_mutex_init(&file->lock, NULL);
     file->offset = offset;
     file->open = map->alias ? file->zeroed + words : NULL;
+    file->checked = file->zeroed + 2 * words;
     ret = map_over(where(map, 0), map->config->size_bytes, MAP_PRIVATE, fd, offset);
     return ret ? error_code(err, ret, "cannot map the memory file") : 0;
+}
+
+static bool is_unchecked(const struct mapping *map, uint64_t unit)
+{
+    const struct file *file = map->state;
+
+    return map->checker && !bitmap_test(file->checked, unit) && !bitmap_test(file->zeroed, unit);
+}
+
+/* With the lock held. A unit that has not been checked has never been in its place. */
+static int check(struct mapping *map, uint64_t unit)
+{
+    struct file *file = map->state;
+    struct page_checker *checker = map->checker;
+    uint64_t pages = map->layout.unit_pages;
+    struct vmm_error error;
+    int ret;
+
+    if (!is_unchecked(map, unit))
+        return 0;
+    ret = checker->await ? checker->await(checker, unit * pages, pages, &error) : 0;
+    if (!ret && checker->check)
+        ret = madvise(where(map, unit), map->unit_bytes, MADV_POPULATE_READ)
+                  ? error_errno(&error,
+                                "cannot read the mapped snapshot, which may have been truncated")
+                  : checker->check(checker, unit * pages, pages, where(map, unit), &error);
+    if (ret) {
+        map->lost(map, &error);
+        mprotect(address_of(map, unit), map->unit_bytes, PROT_NONE);
+    } else {
+        bitmap_set(file->checked, unit, 1);
+    }
+    return ret;
+}
+
+static int check_span(struct mapping *map, struct span span)
+{
+    struct file *file = map->state;
+    int ret = 0;
+
+    for (uint64_t unit = span.first; !ret && unit < span.end; unit++) {
+        if (!is_unchecked(map, unit))
+            continue;
+        pthread_mutex_lock(&file->lock);
+        ret = check(map, unit);
+        pthread_mutex_unlock(&file->lock);
+    }
+    return ret;
 }
 
 /* Dropping a private page would bring the file's contents back. */
@@ -112,7 +162,8 @@ static void find_data(struct mapping *map, struct span span, uint64_t *data)
     pthread_mutex_lock(&file->lock);
     for (struct span rest = span, part; rest.first < rest.end; rest.first = part.end) {
         part = alike(file, rest);
-        if (!(hole || bitmap_test(file->zeroed, part.first)) || find_written(map, part, written))
+        if (is_unchecked(map, part.first) || !(hole || bitmap_test(file->zeroed, part.first)) ||
+            find_written(map, part, written))
             bitmap_set(data, part.first - span.first, span_length(part));
     }
     pthread_mutex_unlock(&file->lock);
@@ -150,7 +201,7 @@ static int copy_out(const struct mapping *map, struct span span, uint8_t *to)
 static int read_copy(struct mapping *map, struct loan *loan, struct vmm_error *err)
 {
     struct file *file = map->state;
-    int ret = 0;
+    int ret = check_span(map, loan->span);
 
     for (struct span rest = loan->span, part; !ret && rest.first < rest.end;
          rest.first = part.end) {
@@ -223,7 +274,7 @@ static int set_trap(struct mapping *map, int uffd, uint64_t unit)
 static int protect(struct mapping *map, int uffd, struct span span, bool trap)
 {
     struct file *file = map->state;
-    int ret = 0;
+    int ret = trap ? 0 : check_span(map, span);
 
     pthread_mutex_lock(&file->lock);
     for (uint64_t unit = span.first; !ret && unit < span.end; unit++)
@@ -306,6 +357,8 @@ const struct backing backing_trapped = {
     .fill = fill,
     .protection_arms = true,
     .protect = protect,
+    /* Its users do not come by way of the traps. */
+    .reach = check_span,
     .lend = lend,
     .shed = shed,
     .arms_stopped = true,

@@ -82,6 +82,8 @@ void mapping_destroy(struct mapping *map)
     close_fd(&map->fd);
     close_fd(&map->pagemap_fd);
     free(map->state);
+    if (map->checker)
+        map->checker->release(map->checker);
 }
 
 int scan_pagemap(const struct mapping *map, const uint8_t *start, uint64_t pages, uint64_t any,

@@ -152,10 +152,12 @@ uint8_t *pager_alias(struct pager *pager)
     return backing_check(pager->config.backing, CAN_PREFILL, NULL, NULL) ? NULL : pager->map.alias;
 }
 
-int pager_map_file(struct pager *pager, int fd, uint64_t offset, struct vmm_error *err)
+int pager_map_file(struct pager *pager, int fd, uint64_t offset, struct page_checker *checker,
+                   struct vmm_error *err)
 {
-    int ret = backing_check(pager->config.backing, CAN_MAP, NULL, err);
+    int ret = backing_check(pager->config.backing, CAN_MAP | (checker ? CAN_WATCH : 0), NULL, err);
 
+    pager->map.checker = checker;
     if (!ret)
         ret = pager->map.ops->map_file(&pager->map, fd, offset, err);
     return ret || !pager->map.ops->arm ? ret : pager_watch_start(pager, err);

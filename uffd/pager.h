@@ -132,8 +132,24 @@ void pager_walk_end(struct page_walker *walker);
 
 /* ---- Memory that is another's. Control, before any use. ---- */
 
-/* Maps a file privately over all of memory. */
-int pager_map_file(struct pager *pager, int fd, uint64_t offset, struct vmm_error *err);
+struct page_checker {
+    /*
+     * Any thread, one at a time. Neither may allocate, and a failure ends the guest. The first
+     * waits until the file has the pages. Either may be NULL.
+     */
+    int (*await)(struct page_checker *checker, uint64_t first, uint64_t count,
+                 struct vmm_error *err);
+    int (*check)(struct page_checker *checker, uint64_t first, uint64_t count, const uint8_t *data,
+                 struct vmm_error *err);
+    void (*release)(struct page_checker *checker);
+};
+
+/*
+ * Maps a file privately over all of memory. With CAN_WATCH it takes a `checker`, even if it fails,
+ * which sees each page before its first use.
+ */
+int pager_map_file(struct pager *pager, int fd, uint64_t offset, struct page_checker *checker,
+                   struct vmm_error *err);
 
 /*
  * Registers all of memory with one userfaultfd that reports discards, for an outside handler to

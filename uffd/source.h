@@ -79,7 +79,7 @@ int pager_finish(struct pager *pager, struct page_source *source, struct vmm_err
 /* Control, in place of that. Releases the source, or fails while any of its pages is absent. */
 int pager_detach(struct pager *pager, struct page_source *source, struct vmm_error *err);
 
-/* Of all sources. The bitmap starts zeroed. */
+/* Of all sources. The bitmap starts zeroed, and has no page that was used before the call. */
 uint64_t pager_absent_pages(struct pager *pager);
 void pager_absent_bitmap(struct pager *pager, uint64_t *absent);
 

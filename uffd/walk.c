@@ -3,6 +3,7 @@
  * backing, and one that is elsewhere is claimed and fetched. During a capture the claim lasts only
  * for a copy, so that a write never waits for what the caller then does with it.
  */
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -257,6 +258,9 @@ int pager_walk(struct page_walker *walker, uint64_t first, uint64_t count, const
     walker->wanted = walker->captured ? NULL : wanted;
     walker->reach = span_of(pager, first, count);
     ret = walk_span(walker, walker->reach, &error);
+    /* From the first of these two on, pages are passed over. */
+    while (walker->captured && pager->capture.failing && !pager->capture.status)
+        sched_yield();
     if (walker->captured && pager->capture.status)
         return error_copy(err, &pager->capture.error);
     *runs = walker->runs;

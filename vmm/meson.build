@@ -11,6 +11,8 @@ program_parts = static_library('vmm-program', program_sources,
   include_directories: includes,
   dependencies: program_deps)
 
+subdir('store')
+
 if get_option('fuzz')
   subdir_done()
 endif
@@ -41,8 +43,19 @@ static = static_library('vmm', sealed, dependencies: lib_deps, install: true)
 executable('vmm', 'cli/main.c',
   include_directories: includes,
   dependencies: program_deps,
+  link_args: detour_args,
   link_with: [program_parts, static],
   install: true)
+
+# Out of the PATH, where Firecracker's own may be.
+firecracker_dir = 'lib/vmm/firecracker'
+executable('jailer', 'jailer/cgroup.c', 'jailer/main.c', 'jailer/root.c',
+  include_directories: includes,
+  install: true,
+  install_dir: firecracker_dir)
+install_symlink('firecracker',
+  install_dir: firecracker_dir,
+  pointing_to: '../../..' / get_option('bindir') / 'vmm')
 
 install_headers('include/libvmm.h')
 install_man('lib/libvmm.3')

@@ -17,6 +17,7 @@
 #define GIC_ICENABLER  0x0180
 #define GIC_ISPENDR    0x0200
 #define GIC_ISACTIVER  0x0300
+#define GIC_ICACTIVER  0x0380
 #define GIC_IPRIORITYR 0x0400
 #define GIC_ICFGR      0x0c00
 #define GICD_IROUTER   0x6000
@@ -119,19 +120,31 @@ static int transfer_range(struct vm *vm, struct codec *codec, uint64_t cpu,
     return 0;
 }
 
+/* The saved registers can only enable and activate more, and even a new vCPU has its SGIs enabled.
+ */
+static int clear(struct vm *vm, uint32_t group, uint64_t base, struct vmm_error *err)
+{
+    int ret = set(vm, group, base + GIC_ICENABLER, UINT32_MAX, err);
+
+    return ret ? ret : set(vm, group, base + GIC_ICACTIVER, UINT32_MAX, err);
+}
+
 int gic_transfer(struct vm *vm, struct state *state, struct vmm_error *err)
 {
     struct codec *codec = state_begin(state, "GIC3", 0, 1);
     int ret = 0;
 
-    for (size_t i = 0; !ret && i < ARRAY_SIZE(shared_ranges); i++)
+    for (size_t i = 0; !ret && i < ARRAY_SIZE(shared_ranges); i++) {
         ret = transfer_range(vm, codec, 0, &shared_ranges[i], err);
+        /* KVM wants GICD_IIDR before any other. */
+        if (!ret && !i && codec->reading)
+            ret = clear(vm, DISTRIBUTOR, PRIVATE_IRQS / 8, err);
+    }
     for (unsigned index = 0; !ret && index < vm->vcpu_count; index++) {
         uint64_t cpu = (uint64_t)affinity_of(index) << KVM_DEV_ARM_VGIC_V3_MPIDR_SHIFT;
 
-        /* A new vCPU has its SGIs enabled, and the saved register can only enable more. */
         if (codec->reading)
-            ret = set(vm, REDISTRIBUTOR, cpu | (SGI_FRAME + GIC_ICENABLER), UINT32_MAX, err);
+            ret = clear(vm, REDISTRIBUTOR, cpu | SGI_FRAME, err);
         for (size_t i = 0; !ret && i < ARRAY_SIZE(private_ranges); i++)
             ret = transfer_range(vm, codec, cpu, &private_ranges[i], err);
     }

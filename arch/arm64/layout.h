@@ -9,6 +9,7 @@
 #define PANIC_GPA              0x09020000
 #define VIRTIO_GPA             0x0a000000
 #define GIC_REDISTRIBUTORS_GPA 0x10000000
+#define BOOT_TIMER_GPA         0x40000000
 #define DEVICE_BYTES           0x1000
 
 #define GIC_DISTRIBUTOR_BYTES   (64 * KIB)

@@ -207,3 +207,5 @@ int arch_probe_linux(int kvm_fd, struct vmm_error *err)
     close_fd(&fd);
     return ret;
 }
+
+const uint64_t arch_boot_timer_gpa = BOOT_TIMER_GPA;

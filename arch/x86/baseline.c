@@ -22,6 +22,23 @@
     "vme de mce sep mtrr mca pat pse36 clflush nx x2apic tsc_deadline_timer tsc_adjust arat "      \
     "hypervisor kvm_*"
 
+/* What Firecracker's templates leave a guest besides. They only hide, and require nothing. */
+#define TEMPLATE                                                                                   \
+    " aes pclmulqdq rdrand pcid fsgsbase smep smap erms rdtscp invtsc xsaveopt avx f16c xsave "    \
+    "xstate_x87 xstate_sse xstate_avx"
+#define DEFENCES                                                                                   \
+    " md_clear spec_ctrl* intel_stibp arch_capabilities amd_ib* amd_s* virt_ssbd "                 \
+    "lfence_rdtsc"
+
+static const struct {
+    const char *name, *required, *allowed;
+} levels[] = {
+    {"x86-64-v2", LEVEL_2, LEVEL_2 " " UNIVERSAL},
+    {"x86-64-v3", LEVEL_3, LEVEL_3 " " UNIVERSAL},
+    {"x86-64-c3", "", LEVEL_2 " " UNIVERSAL TEMPLATE DEFENCES},
+    {"x86-64-t2", "", LEVEL_3 " " UNIVERSAL TEMPLATE DEFENCES " invpcid"},
+};
+
 struct cpu_baseline {
     struct features allowed;
     struct features required;  /* of those, the ones that the host must have */
@@ -30,7 +47,7 @@ struct cpu_baseline {
     bool has_level;
 };
 
-const char arch_baseline_levels[] = "the levels are x86-64-v2 and x86-64-v3";
+const char arch_baseline_levels[] = "the levels are x86-64-v2, x86-64-v3, x86-64-c3 and x86-64-t2";
 
 /* A guest that lacks any of `needs` loses all of `users`, which would fault or mislead it. */
 static const struct {
@@ -102,14 +119,14 @@ static int narrow(struct cpu_baseline **baseline, const struct cpu_baseline *by,
 
 int arch_baseline_add_level(struct cpu_baseline **baseline, const char *name, struct vmm_error *err)
 {
-    bool third = !strcmp(name, "x86-64-v3");
-    struct cpu_baseline level = {.has_level = true};
-
-    if (!third && strcmp(name, "x86-64-v2") != 0)
-        return -ENOENT;
-    level.required = features_named(third ? LEVEL_3 : LEVEL_2);
-    level.allowed = features_named(third ? LEVEL_3 " " UNIVERSAL : LEVEL_2 " " UNIVERSAL);
-    return narrow(baseline, &level, err);
+    for (size_t i = 0; i < ARRAY_SIZE(levels); i++)
+        if (!strcmp(name, levels[i].name))
+            return narrow(baseline,
+                          &(struct cpu_baseline){.allowed = features_named(levels[i].allowed),
+                                                 .required = features_named(levels[i].required),
+                                                 .has_level = true},
+                          err);
+    return -ENOENT;
 }
 
 static int read_features(const json_t *names, struct features *set, struct vmm_error *err)

@@ -19,6 +19,7 @@
 #define KERNEL_MIN_GPA    0x100000
 
 #define LOW_RAM_END_GPA (3 * GIB)
+#define BOOT_TIMER_GPA  0xc0000000
 #define VIRTIO_GPA      0xd0000000
 #define VIRTIO_BYTES    0x1000
 #define IOAPIC_GPA      0xfec00000

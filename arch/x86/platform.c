@@ -149,11 +149,14 @@ void arch_vm_destroy(struct vm *vm)
     vm->arch = NULL;
 }
 
-_Static_assert(FIRST_VIRTIO_IRQ + MAX_SLOTS - 2 < GENERATION_ID_IRQ, "too few interrupt lines");
+#define VIRTIO_IRQS (GENERATION_ID_IRQ - FIRST_VIRTIO_IRQ - 1)
 
 int arch_place_slot(struct vm *vm, unsigned index, struct device_slot *slot, struct vmm_error *err)
 {
-    (void)vm, (void)err;
+    (void)vm;
+    if (index >= VIRTIO_IRQS)
+        return error_set(err, E2BIG, "an x86-64 VM has interrupts for at most %d virtio devices",
+                         VIRTIO_IRQS);
     slot->space = slot->kind == SLOT_UART ? BUS_PORT : BUS_MMIO;
     switch (slot->kind) {
     case SLOT_UART:
@@ -174,3 +177,5 @@ int arch_place_slot(struct vm *vm, unsigned index, struct device_slot *slot, str
     }
     return 0;
 }
+
+const uint64_t arch_boot_timer_gpa = BOOT_TIMER_GPA;

@@ -4,12 +4,12 @@
 #include <inttypes.h>
 #include <linux/virtio_blk.h>
 #include <linux/virtio_ids.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-#include "vmm/base/util.h"
+#include "devices/block/internal.h"
 
 #define HEADER_BYTES      sizeof(struct virtio_blk_outhdr)
 #define MAX_RANGE_SECTORS (GIB / SECTOR_BYTES) /* of a discard or a write of zeros */
@@ -28,7 +28,7 @@ struct block {
     struct virtio virtio;
     struct virtio_blk_config config;
     struct disk *disk;
-    struct loop_watch completions;
+    struct disk **keep; /* where it goes at the end, in place of being closed */
     /* The kernel reports lost writes only once, so every later flush must fail too. */
     atomic_bool writes_lost;
     unsigned in_flight;
@@ -68,7 +68,7 @@ static void start(struct block *block, struct request *request)
         op->iov_count = chain_slice(&request->chain, MEMORY_READ,
                                     HEADER_BYTES + request->done_bytes, op->length, op->iov);
     block->in_flight++;
-    block->disk->ops->queue(block->disk, op);
+    disk_queue(block->disk, op);
 }
 
 static uint8_t outcome(struct block *block, const struct io_operation *op)
@@ -123,12 +123,12 @@ static void complete(struct block *block, struct request *request)
 static bool exchange(struct block *block)
 {
     for (;;) {
-        bool submitted = block->disk->ops->submit(block->disk);
-        struct io_operation *op = block->disk->ops->take(block->disk);
+        bool submitted = disk_submit(block->disk);
+        struct io_operation *op = disk_take(block->disk);
 
         if (!op)
             return submitted;
-        for (; op; op = block->disk->ops->take(block->disk))
+        for (; op; op = disk_take(block->disk))
             complete(block, CONTAINER_OF(op, struct request, op));
     }
 }
@@ -178,7 +178,7 @@ static uint8_t plan(struct block *block, struct request *request)
         return place(block, &request->op, IO_WRITE, header.sector,
                      chain->bytes[MEMORY_READ] - HEADER_BYTES);
     case VIRTIO_BLK_T_FLUSH:
-        if (!block->virtio.spec->ignore_flush && !block->virtio.spec->read_only)
+        if (!block->virtio.spec->read_only)
             request->op.kind = IO_SYNC;
         return VIRTIO_BLK_S_OK;
     case VIRTIO_BLK_T_DISCARD:
@@ -259,7 +259,7 @@ static bool drain(struct virtio *device, uint64_t deadline_ns)
     for (exchange(block); block->in_flight; exchange(block)) {
         if (monotonic_ns() >= deadline_ns)
             return false;
-        poll(&(struct pollfd){block->disk->event_fd, POLLIN, 0}, 1, RETRY_MS);
+        disk_wait(block->disk, RETRY_MS);
     }
     return true;
 }
@@ -268,8 +268,11 @@ static int block_open(struct virtio *device, struct vmm_error *err)
 {
     struct block *block = block_of(device);
     struct device_spec *spec = device->spec;
-    int ret = disk_open(spec, spec->path, device->env->spawner, &block->disk, err);
+    int ret;
 
+    block->disk = spec->kept;
+    spec->kept = NULL;
+    ret = block->disk ? 0 : disk_open(spec, spec->path, device->env, &block->disk, err);
     if (ret)
         return ret;
     if (spec->saved && spec->capacity_bytes != block->disk->size_bytes)
@@ -291,12 +294,11 @@ static int block_open(struct virtio *device, struct vmm_error *err)
     device->config = &block->config;
     device->config_bytes = sizeof(block->config);
     device->offered_features |=
-        FEATURE(VIRTIO_BLK_F_SEG_MAX) | FEATURE(VIRTIO_BLK_F_FLUSH) |
+        FEATURE(VIRTIO_BLK_F_SEG_MAX) |
+        (spec->ignore_flush && !spec->saved ? 0 : FEATURE(VIRTIO_BLK_F_FLUSH)) |
         (spec->read_only ? FEATURE(VIRTIO_BLK_F_RO)
                          : FEATURE(VIRTIO_BLK_F_DISCARD) | FEATURE(VIRTIO_BLK_F_WRITE_ZEROES));
-    block->completions = (struct loop_watch){
-        .fd = block->disk->event_fd, .ready = completions_ready, .opaque = block};
-    ret = loop_watch(device->env->loop, &block->completions, EPOLLIN);
+    ret = disk_connect(block->disk, completions_ready, block);
     return ret ? error_code(err, ret, "cannot watch disk '%s'", spec->id) : 0;
 }
 
@@ -304,27 +306,29 @@ static void block_close(struct virtio *device)
 {
     struct block *block = block_of(device);
 
-    loop_watch(device->env->loop, &block->completions, 0);
-    disk_close(block->disk);
+    if (block->disk)
+        disk_connect(block->disk, NULL, NULL);
+    if (block->keep)
+        *block->keep = block->disk;
+    else
+        disk_close(block->disk);
     for (struct request *request; (request = block->free); free(request))
         block->free = request->next_free;
 }
 
 static int claim(struct virtio *device, struct vmm_error *err)
 {
-    struct disk *disk = block_of(device)->disk;
-
-    return disk->ops->claim(disk, device->spec->path, err);
+    return disk_claim(block_of(device)->disk, err);
 }
 
 static int share(struct virtio *device, struct vmm_error *err)
 {
     struct block *block = block_of(device);
-    int ret = block->disk->ops->share(block->disk);
+    int ret = disk_share(block->disk, err);
 
-    if (ret)
+    if (ret == -EIO)
         block->writes_lost = true;
-    return ret ? error_code(err, ret, "cannot flush disk image %s", device->spec->path) : 0;
+    return ret;
 }
 
 static int release(struct virtio *device, struct vmm_error *err)
@@ -332,7 +336,7 @@ static int release(struct virtio *device, struct vmm_error *err)
     int ret = share(device, err);
 
     if (!ret)
-        block_of(device)->disk->ops->release(block_of(device)->disk);
+        disk_release(block_of(device)->disk);
     return ret;
 }
 
@@ -344,35 +348,53 @@ static void code(struct virtio *device, struct codec *codec)
     block_of(device)->writes_lost = lost;
 }
 
-static bool same_disk(const struct disk *a, const struct disk *b)
+struct disk *block_disk(struct virtio *device)
 {
-    return a->device == b->device && a->inode == b->inode;
+    return block_of(device)->disk;
 }
 
-int block_prepare(struct virtio *device, const char *path, struct disk **disk,
+void block_keep_disk(struct virtio *device, struct disk **place)
+{
+    struct disk *disk = block_disk(device);
+
+    if (!disk->plain || disk_is_private(disk))
+        block_of(device)->keep = place;
+}
+
+static bool same_file(const struct disk *a, const struct disk *b)
+{
+    struct stat first, second;
+
+    return !fstat(a->volume->fd, &first) && !fstat(b->volume->fd, &second) &&
+           first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+}
+
+int block_prepare(struct virtio *device, const char *path, struct disk **disk, bool *same,
                   struct vmm_error *err)
 {
-    int ret = disk_open(device->spec, path, device->env->spawner, disk, err);
+    struct disk *old = block_of(device)->disk;
+    int ret;
 
-    if (!ret && !same_disk(*disk, block_of(device)->disk))
-        ret = (*disk)->ops->claim(*disk, path, err);
-    return ret;
+    if (!old->plain)
+        return error_set(err, ENOTSUP, "only a raw image that was given as it is can be exchanged");
+    ret = disk_open(device->spec, path, device->env, disk, err);
+    *same = !ret && same_file(*disk, old);
+    return ret || *same ? ret : disk_claim(*disk, err);
 }
 
-bool block_switch(struct virtio *device, struct disk **disk, uint64_t deadline_ns)
+bool block_switch(struct virtio *device, struct disk **disk, bool same, uint64_t deadline_ns)
 {
     struct block *block = block_of(device);
     struct disk *old = block->disk;
 
     if (!virtio_drain(device, deadline_ns))
         return false;
-    if (same_disk(*disk, old)) {
-        old->size_bytes = (*disk)->size_bytes;
+    if (same) {
+        disk_resize(old, (*disk)->size_bytes);
     } else {
-        loop_watch(device->env->loop, &block->completions, 0);
+        disk_connect(old, NULL, NULL);
         block->disk = *disk;
-        block->completions.fd = block->disk->event_fd;
-        loop_watch(device->env->loop, &block->completions, EPOLLIN);
+        disk_connect(block->disk, completions_ready, block);
         block->writes_lost = false;
         *disk = old;
     }

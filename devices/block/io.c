@@ -7,31 +7,29 @@
 #include "vmm/base/ring.h"
 #include "vmm/base/util.h"
 
-struct list {
-    struct io_operation *first, *last;
-};
-
 struct io {
     bool has_ring;
     struct io_uring ring;
 
     /* Without a ring. */
     struct thread worker;
+    int64_t (*perform)(void *opaque, struct io_operation *operation);
+    void *opaque;
     pthread_mutex_t lock;
     pthread_cond_t work;
-    struct list waiting, finished;
+    struct io_list waiting, finished;
     bool stopping;
     int finished_fd;
 };
 
-static void list_append(struct list *list, struct io_operation *operation)
+void io_list_append(struct io_list *list, struct io_operation *operation)
 {
     operation->next = NULL;
     *(list->first ? &list->last->next : &list->first) = operation;
     list->last = operation;
 }
 
-static struct io_operation *list_take(struct list *list)
+struct io_operation *io_list_take(struct io_list *list)
 {
     struct io_operation *operation = list->first;
 
@@ -40,18 +38,26 @@ static struct io_operation *list_take(struct list *list)
     return operation;
 }
 
-static ssize_t perform(const struct io_operation *op)
+static ssize_t call(const struct io_operation *op)
 {
     switch (op->kind) {
     case IO_READ:
-        return preadv(op->fd, op->iov, (int)op->iov_count, (off_t)op->offset);
+        return preadv(op->fd, op->iov, (int)op->iov_count, (off_t)(op->offset + op->shift));
     case IO_WRITE:
-        return pwritev(op->fd, op->iov, (int)op->iov_count, (off_t)op->offset);
+        return pwritev(op->fd, op->iov, (int)op->iov_count, (off_t)(op->offset + op->shift));
     case IO_SYNC:
         return fdatasync(op->fd);
     default:
-        return fallocate(op->fd, op->flags, (off_t)op->offset, (off_t)op->length);
+        return fallocate(op->fd, op->flags, (off_t)(op->offset + op->shift), (off_t)op->length);
     }
+}
+
+static int64_t perform_plainly(void *unused, struct io_operation *operation)
+{
+    ssize_t result = call(operation);
+
+    (void)unused;
+    return result < 0 ? -errno : result;
 }
 
 static void work(void *opaque)
@@ -60,20 +66,18 @@ static void work(void *opaque)
 
     pthread_mutex_lock(&io->lock);
     while (!io->stopping) {
-        struct io_operation *operation = list_take(&io->waiting);
+        struct io_operation *operation = io_list_take(&io->waiting);
 
         if (!operation) {
             pthread_cond_wait(&io->work, &io->lock);
             continue;
         }
         pthread_mutex_unlock(&io->lock);
-        operation->result = perform(operation);
-        if (operation->result < 0)
-            operation->result = -errno;
+        operation->result = io->perform(io->opaque, operation);
         pthread_mutex_lock(&io->lock);
         if (!io->finished.first)
             event_signal(io->finished_fd);
-        list_append(&io->finished, operation);
+        io_list_append(&io->finished, operation);
     }
     pthread_mutex_unlock(&io->lock);
 }
@@ -86,21 +90,33 @@ static bool open_ring(struct io_uring *ring)
     return ring_open(ring, IO_MAX_IN_FLIGHT, only, ARRAY_SIZE(only));
 }
 
-int io_create(bool plain, const struct spawner *spawner, struct io **out, struct vmm_error *err)
+int io_create_thread(int64_t (*perform)(void *opaque, struct io_operation *operation), void *opaque,
+                     const struct spawner *spawner, struct io **out, struct vmm_error *err)
 {
     struct io *io = *out = calloc(1, sizeof(*io));
 
     if (!io)
         return error_no_memory(err);
-    io->has_ring = !plain && open_ring(&io->ring);
-    if (io->has_ring)
-        return 0;
+    io->perform = perform;
+    io->opaque = opaque;
     pthread_mutex_init(&io->lock, NULL);
     pthread_cond_init(&io->work, NULL);
     io->finished_fd = event_create();
     if (io->finished_fd < 0)
         return error_code(err, io->finished_fd, "cannot make an event for a disk");
     return thread_start(&io->worker, spawner, THREAD_DEVICE, "vmm-disk", work, io, err);
+}
+
+int io_create(bool plain, const struct spawner *spawner, struct io **out, struct vmm_error *err)
+{
+    struct io *io = plain ? NULL : calloc(1, sizeof(*io));
+
+    if (io && (io->has_ring = open_ring(&io->ring))) {
+        *out = io;
+        return 0;
+    }
+    free(io);
+    return io_create_thread(perform_plainly, NULL, spawner, out, err);
 }
 
 void io_destroy(struct io *io)
@@ -127,16 +143,17 @@ static void prepare(struct io_uring_sqe *entry, struct io_operation *op)
 {
     switch (op->kind) {
     case IO_READ:
-        io_uring_prep_readv(entry, op->fd, op->iov, op->iov_count, op->offset);
+        io_uring_prep_readv(entry, op->fd, op->iov, op->iov_count, op->offset + op->shift);
         break;
     case IO_WRITE:
-        io_uring_prep_writev(entry, op->fd, op->iov, op->iov_count, op->offset);
+        io_uring_prep_writev(entry, op->fd, op->iov, op->iov_count, op->offset + op->shift);
         break;
     case IO_SYNC:
         io_uring_prep_fsync(entry, op->fd, IORING_FSYNC_DATASYNC);
         break;
     default:
-        io_uring_prep_fallocate(entry, op->fd, op->flags, (off_t)op->offset, (off_t)op->length);
+        io_uring_prep_fallocate(entry, op->fd, op->flags, (off_t)(op->offset + op->shift),
+                                (off_t)op->length);
     }
     io_uring_sqe_set_data(entry, op);
 }
@@ -148,7 +165,7 @@ void io_queue(struct io *io, struct io_operation *operation)
         return;
     }
     pthread_mutex_lock(&io->lock);
-    list_append(&io->waiting, operation);
+    io_list_append(&io->waiting, operation);
     pthread_mutex_unlock(&io->lock);
     pthread_cond_signal(&io->work);
 }
@@ -175,7 +192,7 @@ struct io_operation *io_take(struct io *io)
         return operation;
     }
     pthread_mutex_lock(&io->lock);
-    operation = list_take(&io->finished);
+    operation = io_list_take(&io->finished);
     if (operation && !io->finished.first)
         event_drain(io->finished_fd);
     pthread_mutex_unlock(&io->lock);

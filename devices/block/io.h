@@ -23,16 +23,27 @@ struct io_operation {
     int fd;
     int flags; /* fallocate()'s mode */
     uint64_t offset, length;
+    uint64_t shift; /* added to `offset`, for the place in the file */
     struct iovec *iov;
     unsigned iov_count;
     int64_t result; /* bytes, perhaps fewer than asked, or a negative errno */
     struct io_operation *next;
 };
 
+struct io_list {
+    struct io_operation *first, *last;
+};
+
+void io_list_append(struct io_list *list, struct io_operation *operation);
+struct io_operation *io_list_take(struct io_list *list);
+
 struct io;
 
 /* After a failure, destroy whatever `*io` is. */
 int io_create(bool plain, const struct spawner *spawner, struct io **io, struct vmm_error *err);
+/* The same with a thread that has `perform` give each operation's result. */
+int io_create_thread(int64_t (*perform)(void *opaque, struct io_operation *operation), void *opaque,
+                     const struct spawner *spawner, struct io **io, struct vmm_error *err);
 void io_destroy(struct io *io);
 
 /* Readable while io_take() may have something. */

@@ -1,27 +1,15 @@
-/* A disk whose blocks are those of a file or a block device. */
+/* Opening and locking an image's file, and the volume whose bytes are simply that file's. */
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
-#include "devices/block/disk.h"
+#include "devices/block/qcow2.h"
 #include "vmm/base/host.h"
 #include "vmm/base/util.h"
-
-struct raw {
-    struct disk disk;
-    struct io *io;
-    int fd;
-    bool read_only, locked;
-    bool shared; /* another host may reach it without going through this one's page cache */
-};
-
-static struct raw *raw_of(struct disk *disk)
-{
-    return CONTAINER_OF(disk, struct raw, disk);
-}
 
 static bool on_local_file_system(int fd)
 {
@@ -37,39 +25,58 @@ static bool on_local_file_system(int fd)
     return false;
 }
 
-static int examine(struct raw *image, const char *path, struct vmm_error *err)
+static int find(struct volume *volume, uint64_t offset, enum effort effort, struct piece *piece,
+                struct vmm_error *err)
 {
-    struct stat status;
-    off_t end;
-
-    if (fstat(image->fd, &status) < 0 || fcntl(image->fd, F_SETFL, 0) < 0)
-        return error_errno(err, "cannot examine disk image %s", path);
-    if (!S_ISREG(status.st_mode) && !S_ISBLK(status.st_mode))
-        return error_set(err, EINVAL, "disk image %s is neither a file nor a block device", path);
-    end = lseek(image->fd, 0, SEEK_END);
-    if (end < 0)
-        return error_errno(err, "cannot find the size of disk image %s", path);
-    image->disk.size_bytes = align_down((uint64_t)end, SECTOR_BYTES);
-    image->disk.device = status.st_dev;
-    image->disk.inode = status.st_ino;
-    image->shared = S_ISBLK(status.st_mode) || !on_local_file_system(image->fd);
+    (void)volume, (void)err;
+    volume_file_piece(offset, effort, piece);
     return 0;
 }
 
-static void queue(struct disk *disk, struct io_operation *operation)
+static int write_range(struct volume *volume, const uint8_t *data, uint64_t offset, uint64_t length,
+                       struct vmm_error *err)
 {
-    operation->fd = raw_of(disk)->fd;
-    io_queue(raw_of(disk)->io, operation);
+    return volume_put(volume, data, offset, length, err);
 }
 
-static bool submit(struct disk *disk)
+int volume_adopt(int fd, const char *path, enum vmm_disk_format format, bool read_only,
+                 struct volume **volume, struct vmm_error *err)
 {
-    return io_submit(raw_of(disk)->io);
+    static const struct volume_ops ops = {.find = find, .write = write_range};
+    struct volume *image = *volume =
+        format == VMM_DISK_QCOW2 ? qcow2_new(fd) : volume_new(sizeof(*image), &ops, fd, 0);
+    struct stat status;
+    off_t end;
+
+    if (!image || (path && !(image->path = strdup(path))))
+        return error_no_memory(err);
+    path = volume_name(image);
+    if (fstat(fd, &status) < 0 || fcntl(fd, F_SETFL, 0) < 0)
+        return error_errno(err, "cannot examine disk image %s", path);
+    if (!S_ISREG(status.st_mode) && !S_ISBLK(status.st_mode))
+        return error_set(err, EINVAL, "disk image %s is neither a file nor a block device", path);
+    end = lseek(fd, 0, SEEK_END);
+    if (end < 0)
+        return error_errno(err, "cannot find the size of disk image %s", path);
+    image->size_bytes = align_down((uint64_t)end, SECTOR_BYTES);
+    image->format = format;
+    image->read_only = read_only;
+    image->shared = S_ISBLK(status.st_mode) || !on_local_file_system(fd);
+    return image->ops->reload ? image->ops->reload(image, err) : 0;
 }
 
-static struct io_operation *take(struct disk *disk)
+int volume_open(const char *path, enum vmm_disk_format format, bool read_only,
+                struct volume **volume, struct vmm_error *err)
 {
-    return io_take(raw_of(disk)->io);
+    /* Non-blocking at first, in case it is a FIFO. */
+    int fd = host_open_path(path, (read_only ? O_RDONLY : O_RDWR) | O_NONBLOCK);
+
+    if (fd < 0)
+        return error_errno(err, "cannot open disk image %s%s", path,
+                           !read_only && (errno == EACCES || errno == EROFS)
+                               ? " for writing (a read-only disk takes ',ro')"
+                               : "");
+    return volume_adopt(fd, path, format, read_only, volume, err);
 }
 
 /* QEMU takes a shared lock on one byte for each thing that it does, or that it forbids others. */
@@ -81,14 +88,14 @@ enum {
 };
 
 /* The lock belongs to the open file, so it also keeps two VMs of one process apart. */
-static int set_lock(const struct raw *image, short type, off_t start, off_t length)
+static int set_lock(const struct volume *image, short type, off_t start, off_t length)
 {
     return fcntl(image->fd, F_OFD_SETLK,
                  &(struct flock){.l_type = type, .l_start = start, .l_len = length});
 }
 
 /* A writer locks the whole file. So does the first release's reader, which is no obstacle. */
-static int lock_for_reading(const struct raw *image)
+static int lock_for_reading(const struct volume *image)
 {
     struct flock other = {.l_type = F_WRLCK, .l_start = DOES_WRITE, .l_len = 1};
 
@@ -99,11 +106,11 @@ static int lock_for_reading(const struct raw *image)
     return other.l_type == F_UNLCK || (other.l_type == F_RDLCK && !other.l_len) ? 0 : -1;
 }
 
-static int claim(struct disk *disk, const char *path, struct vmm_error *err)
+int volume_claim(struct volume *image, struct vmm_error *err)
 {
-    struct raw *image = raw_of(disk);
+    const char *path = image->path;
 
-    if (image->locked)
+    if (image->locked || !path)
         return 0;
     if ((image->read_only ? lock_for_reading(image) : set_lock(image, F_WRLCK, 0, 0)) < 0) {
         int code = errno;
@@ -120,54 +127,12 @@ static int claim(struct disk *disk, const char *path, struct vmm_error *err)
     /* Another host may have written it since this one last read it. */
     if (image->shared)
         posix_fadvise(image->fd, 0, 0, POSIX_FADV_DONTNEED);
-    return 0;
+    return image->ops->reload ? image->ops->reload(image, err) : 0;
 }
 
-static int share(struct disk *disk)
+void volume_release(struct volume *image)
 {
-    const struct raw *image = raw_of(disk);
-
-    return image->shared && !image->read_only && fdatasync(image->fd) < 0 ? -errno : 0;
-}
-
-static void release(struct disk *disk)
-{
-    if (raw_of(disk)->locked)
-        set_lock(raw_of(disk), F_UNLCK, 0, 0);
-    raw_of(disk)->locked = false;
-}
-
-static void raw_close(struct disk *disk)
-{
-    io_destroy(raw_of(disk)->io);
-    release(disk);
-    close_fd(&raw_of(disk)->fd);
-    free(raw_of(disk));
-}
-
-int disk_open(const struct device_spec *spec, const char *path, const struct spawner *spawner,
-              struct disk **disk, struct vmm_error *err)
-{
-    static const struct disk_ops ops = {queue, submit, take, claim, share, release, raw_close};
-    struct raw *image = malloc(sizeof(*image));
-    int ret;
-
-    if (!image)
-        return error_no_memory(err);
-    /* Non-blocking at first, in case it is a FIFO. */
-    *image = (struct raw){
-        .disk.ops = &ops,
-        .read_only = spec->read_only,
-        .fd = host_open_path(path, (spec->read_only ? O_RDONLY : O_RDWR) | O_NONBLOCK)};
-    *disk = &image->disk;
-    if (image->fd < 0)
-        return error_errno(err, "cannot open disk image %s%s", path,
-                           !spec->read_only && (errno == EACCES || errno == EROFS)
-                               ? " for writing (a read-only disk takes ',ro')"
-                               : "");
-    ret = examine(image, path, err);
-    if (!ret)
-        ret = io_create(spec->no_io_uring, spawner, &image->io, err);
-    image->disk.event_fd = ret ? -1 : io_fd(image->io);
-    return ret;
+    if (image->locked)
+        set_lock(image, F_UNLCK, 0, 0);
+    image->locked = false;
 }

@@ -2,6 +2,7 @@
 
 #include <endian.h>
 #include <net/if_arp.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include <linux/if_tun.h>
@@ -9,11 +10,11 @@
 #include <linux/virtio_net.h>
 
 #include "devices/net/backend.h"
+#include "devices/net/metadata.h"
 #include "vmm/base/util.h"
 
-#define HEADER_BYTES sizeof(struct virtio_net_hdr_v1)
-/* The largest IPv6 packet, behind an Ethernet header with two VLAN tags. */
-#define MAX_PACKET_BYTES (HEADER_BYTES + ETH_HLEN + 8 + 40 + UINT16_MAX)
+#define HEADER_BYTES     NET_HEADER_BYTES
+#define MAX_PACKET_BYTES (HEADER_BYTES + NET_MAX_FRAME_BYTES)
 
 /* The first may be lost while the host's side of the link comes up. */
 #define ANNOUNCEMENTS   5
@@ -29,8 +30,10 @@ struct net {
     struct virtio virtio;
     struct virtio_net_config config;
     const struct net_backend *backend;
-    struct loop_watch tap; /* its fd is -1 while a migration's other side may have the tap */
-    bool readable, broken, offloads_set;
+    struct net_link link;
+    struct loop_watch tap;     /* its fd is -1 while a migration's other side may have the tap */
+    struct metadata *metadata; /* or NULL */
+    bool readable, congested, broken, offloads_set;
     unsigned announcements;
     uint64_t announce_ns;
 
@@ -47,6 +50,24 @@ static struct net *net_of(struct virtio *device)
     return CONTAINER_OF(device, struct net, virtio);
 }
 
+/* Returns whether the frame was for the metadata service. */
+static bool divert(struct net *net, const struct chain *chain)
+{
+    uint8_t frame[METADATA_FRAME_BYTES];
+
+    if (!net->metadata ||
+        !metadata_wants(net->metadata, frame,
+                        chain_read(chain, HEADER_BYTES, frame, METADATA_PEEK_BYTES)))
+        return false;
+    metadata_take(net->metadata, frame, chain_read(chain, HEADER_BYTES, frame, sizeof(frame)));
+    return true;
+}
+
+static bool can_send(struct net *net)
+{
+    return net->tap.fd < 0 || !net->backend->flush || net->backend->flush(&net->link);
+}
+
 /* The host kernel checks the header and the frame. What it refuses is dropped, as on a wire. */
 static void transmit(struct net *net)
 {
@@ -55,13 +76,14 @@ static void transmit(struct net *net)
     struct iovec iov[QUEUE_MAX_SIZE];
     struct chain chain;
 
-    while (queue_pending(queue) && virtio_admit(device, DIRECTION_OUT) &&
-           queue_pop(queue, &chain)) {
+    while (!(net->congested = !can_send(net)) && queue_pending(queue) &&
+           virtio_admit(device, DIRECTION_OUT) && queue_pop(queue, &chain)) {
         size_t length = chain.bytes[MEMORY_READ];
 
         if (length < HEADER_BYTES || length > MAX_PACKET_BYTES)
             queue_fail(queue, "a packet has no header or is too long");
-        else if (net->backend->send(net->tap.fd, iov,
+        else if (!divert(net, &chain) &&
+                 net->backend->send(&net->link, iov,
                                     (int)chain_slice(&chain, MEMORY_READ, 0, length, iov)) < 0)
             virtio_host_error(device, "send a packet to the tap", errno);
         else
@@ -106,10 +128,14 @@ static bool deliver(struct net *net, struct queue *queue)
 static bool read_packet(struct net *net)
 {
     ssize_t length =
-        net->backend->receive(net->tap.fd, net->packet.bytes, sizeof(net->packet.bytes));
+        net->backend->receive(&net->link, net->packet.bytes, sizeof(net->packet.bytes));
 
     if (length < 0 && errno == EBADFD) {
-        virtio_host_error(&net->virtio, "read the tap, which has been deleted", errno);
+        virtio_host_error(&net->virtio,
+                          net->backend == &tap_backend
+                              ? "read the tap, which has been deleted"
+                              : "read from the network's helper, which has ended",
+                          errno);
         net->broken = true;
     }
     net->readable = length > 0;
@@ -121,12 +147,24 @@ static bool read_packet(struct net *net)
     return true;
 }
 
+static bool has_packet(struct net *net)
+{
+    size_t length = net->metadata && !net->packet_bytes
+                        ? metadata_next(net->metadata, net->packet.bytes + HEADER_BYTES)
+                        : 0;
+
+    if (length) {
+        net->packet.header = (struct virtio_net_hdr_v1){0};
+        net->packet_bytes = HEADER_BYTES + length;
+    }
+    return net->packet_bytes || net->readable;
+}
+
 static void receive(struct net *net)
 {
     struct queue *queue = &net->virtio.queues[RX];
 
-    while ((net->readable || net->packet_bytes) && queue_pending(queue) &&
-           virtio_admit(&net->virtio, DIRECTION_IN)) {
+    while (has_packet(net) && queue_pending(queue) && virtio_admit(&net->virtio, DIRECTION_IN)) {
         if (!net->packet_bytes && !read_packet(net))
             continue;
         if (!deliver(net, queue))
@@ -154,7 +192,7 @@ static void announce(struct net *net)
         memcpy(frame.ethernet.ether_shost, net->config.mac, ETH_ALEN);
         memcpy(frame.sender, net->config.mac, ETH_ALEN);
         memcpy(frame.target, net->config.mac, ETH_ALEN);
-        if (net->backend->send(net->tap.fd, &(struct iovec){&frame, sizeof(frame)}, 1) < 0)
+        if (net->backend->send(&net->link, &(struct iovec){&frame, sizeof(frame)}, 1) < 0)
             virtio_host_error(&net->virtio, "announce the guest's address on the tap", errno);
         net->announcements--;
         net->announce_ns = deadline_after_ms(ANNOUNCEMENT_MS);
@@ -173,7 +211,7 @@ static void set_offloads(struct net *net)
     if (offloads && virtio_has(device, VIRTIO_NET_F_GUEST_ECN))
         offloads |= TUN_F_TSO_ECN;
     offloads = virtio_has(device, VIRTIO_NET_F_GUEST_CSUM) ? offloads | TUN_F_CSUM : 0;
-    ret = net->backend->set_offloads(net->tap.fd, offloads);
+    ret = net->backend->set_offloads ? net->backend->set_offloads(&net->link, offloads) : 0;
     if (ret)
         virtio_host_error(&net->virtio, "set the tap's offloads", ret);
     net->offloads_set = true;
@@ -191,8 +229,14 @@ static void serve(struct virtio *device)
         announce(net);
     transmit(net);
     receive(net);
+    if (net->metadata && !net->packet_bytes &&
+        metadata_deadline_ns(net->metadata) != DEADLINE_NEVER)
+        virtio_serve_at(device, metadata_deadline_ns(net->metadata));
     /* If packets are left, it is the guest or the rate limit that the device waits for. */
-    loop_watch(device->env->loop, &net->tap, net->readable || net->broken ? 0 : EPOLLIN);
+    loop_watch(device->env->loop, &net->tap,
+               net->broken || net->tap.fd < 0
+                   ? 0
+                   : (net->readable ? 0 : EPOLLIN) | (net->congested ? EPOLLOUT : 0));
 }
 
 static void tap_ready(void *opaque, uint32_t events)
@@ -219,31 +263,49 @@ static int claim(struct virtio *device, struct vmm_error *err)
 {
     struct net *net = net_of(device);
 
-    if (net->tap.fd >= 0)
+    if (net->tap.fd >= 0 || !*device->spec->path)
         return 0;
-    net->tap.fd = net->backend->open(device->spec->path, err);
-    net->broken = net->offloads_set = false;
-    return net->tap.fd < 0 ? net->tap.fd : 0;
-}
 
-static void net_close(struct virtio *device)
-{
-    close_fd(&net_of(device)->tap.fd);
+    int ret = net->backend->open(&net->link, device->spec, device->env->creates_taps, err);
+
+    net->tap.fd = ret ? -1 : net->link.fd;
+    net->broken = net->offloads_set = false;
+    return ret;
 }
 
 static int release(struct virtio *device, struct vmm_error *err)
 {
     (void)err;
-    net_close(device);
+    close_fd(&net_of(device)->tap.fd);
+    net_of(device)->link.fd = -1;
     return 0;
 }
+
+static void net_close(struct virtio *device)
+{
+    release(device, NULL);
+    free(net_of(device)->link.state);
+    metadata_destroy(net_of(device)->metadata);
+}
+
+static ssize_t drop_frame(struct net_link *link, const struct iovec *parts, int count)
+{
+    (void)link, (void)parts, (void)count;
+    return 0;
+}
+
+/* For the child of a fork, unless it is given a network of its own. */
+static const struct net_backend unplugged = {.send = drop_frame};
 
 static int net_open(struct virtio *device, struct vmm_error *err)
 {
     struct net *net = net_of(device);
     int ret;
 
-    net->backend = &tap_backend;
+    net->backend = device->spec->stream_fd ? &stream_backend
+                   : *device->spec->path   ? &tap_backend
+                                           : &unplugged;
+    net->link.fd = -1;
     net->tap = (struct loop_watch){.fd = -1, .ready = tap_ready, .opaque = net};
     memcpy(net->config.mac, device->spec->mac, ETH_ALEN);
     device->config = &net->config;
@@ -254,6 +316,9 @@ static int net_open(struct virtio *device, struct vmm_error *err)
                                 FEATURE(VIRTIO_NET_F_GUEST_CSUM) |
                                 FEATURE(VIRTIO_NET_F_GUEST_TSO4) |
                                 FEATURE(VIRTIO_NET_F_GUEST_TSO6) | FEATURE(VIRTIO_NET_F_GUEST_ECN);
+    if (device->spec->metadata.address &&
+        !(net->metadata = metadata_create(&device->spec->metadata, &device->env->metadata)))
+        return error_no_memory(err);
     ret = claim(device, err);
     /* A source on this host gives the tap up with its disks, and it is claimed then. */
     return ret == -EBUSY && device->spec->saved ? 0 : ret;

@@ -12,6 +12,15 @@
 #define SHUT_BOTH      (VIRTIO_VSOCK_SHUTDOWN_RCV | VIRTIO_VSOCK_SHUTDOWN_SEND)
 #define GREETING_VERB  "CONNECT "
 
+/*
+ * Recent Linux counts each queued packet's bookkeeping against its buffer, and resets a stream that
+ * overflows, though it gives credit only in bytes. A guest that never answers for its credit is too
+ * old to count so, and would wait for ever.
+ */
+#define PACKET_OVERHEAD_BYTES 1024
+#define MAX_ASK_MS            250
+#define OLD_GUEST_MS          10000
+
 static void socket_ready(void *opaque, uint32_t events)
 {
     struct stream *stream = opaque;
@@ -52,13 +61,31 @@ static void note_credit(struct stream *stream, const struct virtio_vsock_hdr *he
 {
     stream->guest_window = header->buf_alloc;
     stream->guest_took = header->fwd_cnt;
+    stream->tells |= header->op == VIRTIO_VSOCK_OP_CREDIT_UPDATE;
+    while (stream->first_unread != stream->packets &&
+           (int32_t)(stream->guest_took - stream->ends[stream->first_unread % STREAM_MAX_UNREAD]) >=
+               0) {
+        stream->first_unread++;
+        stream->asked_ms = stream->tells ? 0 : stream->asked_ms;
+    }
 }
 
-static uint32_t credit(const struct stream *stream)
+static uint32_t credit_in_bytes(const struct stream *stream)
 {
     uint32_t unread = stream->sent - stream->guest_took;
 
     return unread < stream->guest_window ? stream->guest_window - unread : 0;
+}
+
+static uint32_t credit(const struct stream *stream)
+{
+    uint32_t bytes = credit_in_bytes(stream), unread = stream->packets - stream->first_unread;
+
+    if (!unread || (!stream->tells && stream->asked_ms >= OLD_GUEST_MS))
+        return bytes;
+    return unread >= STREAM_MAX_UNREAD
+               ? 0
+               : bytes - (uint32_t)min_u64(bytes, (unread + 1) * PACKET_OVERHEAD_BYTES);
 }
 
 void stream_accept(struct stream *stream, const struct virtio_vsock_hdr *request)
@@ -209,6 +236,29 @@ static void pass_on_shutdown(struct stream *stream, uint32_t bit, int how)
     }
 }
 
+static bool wants_input(const struct stream *stream)
+{
+    return stream->state == STREAM_OPEN && !(stream->host_shut & VIRTIO_VSOCK_SHUTDOWN_SEND) &&
+           !(stream->guest_shut & VIRTIO_VSOCK_SHUTDOWN_RCV);
+}
+
+static bool lacks_only_overhead(const struct stream *stream)
+{
+    return wants_input(stream) && stream->readable && !credit(stream) && credit_in_bytes(stream);
+}
+
+/* A guest that believes that we have credit left need not tell of what it has read. */
+static void ask_for_credit(struct stream *stream)
+{
+    if (lacks_only_overhead(stream) && !stream->owed_op && monotonic_ns() >= stream->ask_ns) {
+        uint32_t pause_ms = (uint32_t)min_u64(stream->asked_ms + 1, MAX_ASK_MS);
+
+        stream->owed_op = VIRTIO_VSOCK_OP_CREDIT_REQUEST;
+        stream->asked_ms = (uint32_t)min_u64(stream->asked_ms + pause_ms, OLD_GUEST_MS);
+        stream->ask_ns = deadline_after_ms((int)pause_ms);
+    }
+}
+
 void stream_advance(struct stream *stream)
 {
     read_greeting(stream);
@@ -229,12 +279,7 @@ void stream_advance(struct stream *stream)
     if (!stream->owed_op && stream->forwarded - stream->told_forwarded >=
                                 min_u64(STREAM_WINDOW_BYTES, stream->guest_window) / 4 + 1)
         stream->owed_op = VIRTIO_VSOCK_OP_CREDIT_UPDATE;
-}
-
-static bool wants_input(const struct stream *stream)
-{
-    return stream->state == STREAM_OPEN && !(stream->host_shut & VIRTIO_VSOCK_SHUTDOWN_SEND) &&
-           !(stream->guest_shut & VIRTIO_VSOCK_SHUTDOWN_RCV);
+    ask_for_credit(stream);
 }
 
 bool stream_has_packet(const struct stream *stream)
@@ -274,6 +319,8 @@ bool stream_next_packet(struct stream *stream, struct virtio_vsock_hdr *header,
     } else if (stream->host_shut == stream->told_shut && (header->len = read_data(stream, chain))) {
         header->op = VIRTIO_VSOCK_OP_RW;
         stream->sent += header->len;
+        stream->first_unread += stream->packets - stream->first_unread == STREAM_MAX_UNREAD;
+        stream->ends[stream->packets++ % STREAM_MAX_UNREAD] = stream->sent;
     } else if (stream->host_shut != stream->told_shut) {
         header->op = VIRTIO_VSOCK_OP_SHUTDOWN;
         header->flags = stream->told_shut = stream->host_shut;
@@ -294,6 +341,8 @@ void stream_watch(struct stream *stream)
 
     if (stream->socket.fd < 0)
         return;
+    if (!stream->owed_op && lacks_only_overhead(stream))
+        virtio_serve_at(stream->device, max_u64(stream->ask_ns, 1));
     if (!stream->readable && (stream->state == STREAM_GREETING || wants_input(stream)))
         events |= EPOLLIN;
     if (!stream->writable && stream->backlog_bytes)

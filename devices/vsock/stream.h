@@ -11,6 +11,9 @@
 /* What the guest may send ahead of the host's reader, and so the most that a stream buffers. */
 #define STREAM_WINDOW_BYTES (128u << 10)
 
+/* The most packets of data that a guest is left with unread. */
+#define STREAM_MAX_UNREAD 256
+
 enum stream_state {
     STREAM_GREETING, /* the host program has yet to finish "CONNECT PORT\n" */
     STREAM_CALLING,  /* the guest has yet to accept */
@@ -32,6 +35,12 @@ struct stream {
     uint32_t guest_shut, applied_shut; /* the guest's, and those passed on so far */
     uint32_t guest_window, guest_took, sent; /* running counts of bytes towards the guest */
     uint32_t forwarded, told_forwarded;      /* and towards the host */
+
+    /* Where each packet that the guest has not read ends, as a ring with running indexes. */
+    uint32_t ends[STREAM_MAX_UNREAD], first_unread, packets;
+    bool tells;        /* the guest has sent a credit update */
+    uint64_t ask_ns;   /* when to ask it for another, while only its overhead is in the way */
+    uint32_t asked_ms; /* how long that has gone on */
 
     uint8_t *backlog; /* a ring, allocated when the host's socket first fills up */
     uint32_t backlog_start, backlog_bytes;

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <pty.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -16,15 +17,17 @@
 
 #include <linux/vm_sockets.h>
 
+#include "guest/linux/command.h"
 #include "guest/linux/protocol.h"
 
-#define STATUS_CANNOT_RUN 126
-#define STATUS_NOT_FOUND  127
-#define STATUS_SIGNALLED  128
+#define STATUS_SIGNALLED 128
+#define TERMINAL_BYTES   (1 << 20) /* more than the kernel holds for one */
 
 struct session {
-    int host;     /* -1 once it has gone */
-    int pipes[3]; /* our ends of the command's stdin, stdout and stderr, or -1 */
+    int host;      /* -1 once it has gone */
+    int pipes[3];  /* our ends of the command's stdin, stdout and stderr, or -1 */
+    bool terminal; /* then the first two are its master */
+    bool main;     /* once the host has gone, the console takes its place */
     int child_signals;
     pid_t command;
     size_t input_used, input_length;
@@ -44,13 +47,14 @@ static void drop(int *fd)
 
 /*
  * A client that went away takes its command with it. After a migration or a restore, which resets
- * all of vsock, the command runs on unheard. The reset may show a moment after the hang-up.
+ * all of vsock, the command runs on unheard, unless it has a terminal. The reset may show a moment
+ * after the hang-up.
  */
 static void lose_host(struct session *session, int error)
 {
     socklen_t size = sizeof(error);
 
-    if (error != ECONNRESET && session->command) {
+    if (error != ECONNRESET && session->command && !session->main) {
         sleep(1);
         getsockopt(session->host, SOL_SOCKET, SO_ERROR, &error, &size);
         if (error != ECONNRESET)
@@ -58,6 +62,8 @@ static void lose_host(struct session *session, int error)
     }
     drop(&session->host);
     drop(&session->pipes[STDIN_FILENO]);
+    if (session->terminal)
+        drop(&session->pipes[STDOUT_FILENO]);
     session->input_used = session->input_length = 0;
 }
 
@@ -97,29 +103,58 @@ static bool receive(struct session *session, void *buffer, size_t length)
     return session->host >= 0;
 }
 
-static _Noreturn void become_command(char *words, size_t length, const int ends[3])
+static _Noreturn void become_command(const struct guest_command *command, const int ends[3],
+                                     bool terminal)
 {
-    char **argv = calloc(length + 1, sizeof(*argv));
     sigset_t none;
 
     for (int fd = 0; fd < 3; fd++)
         dup2(ends[fd], fd);
     setsid();
+    if (terminal)
+        ioctl(STDIN_FILENO, TIOCSCTTY, 0);
     (void)signal(SIGPIPE, SIG_DFL);
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    if (argv) {
-        for (size_t at = 0, count = 0; at < length; at += strlen(words + at) + 1)
-            argv[count++] = words + at;
-        execvp(words, argv);
-    }
-    int error = errno;
-    dprintf(STDERR_FILENO, "%s: %s\n", words, strerror(error));
-    _exit(error == ENOENT ? STATUS_NOT_FOUND : STATUS_CANNOT_RUN);
+    command_become(command);
 }
 
-static bool spawn(struct session *session, char *words, size_t length)
+static bool open_pipes(struct session *session, int ends[3])
 {
+    for (int fd = 0; fd < 3; fd++) {
+        int pair[2];
+        if (pipe2(pair, O_CLOEXEC))
+            return false;
+        session->pipes[fd] = pair[fd == STDIN_FILENO];
+        ends[fd] = pair[fd != STDIN_FILENO];
+        fcntl(session->pipes[fd], F_SETFL, O_NONBLOCK);
+    }
+    return true;
+}
+
+static bool open_terminal(struct session *session, const char *size, int ends[3])
+{
+    char *columns;
+    struct winsize window = {.ws_row = (unsigned short)strtoul(size, &columns, 10)};
+    int master, slave;
+
+    window.ws_col = (unsigned short)strtoul(columns, NULL, 10);
+    if (openpty(&master, &slave, NULL, NULL, &window))
+        return false;
+    fcntl(master, F_SETFL, O_NONBLOCK);
+    for (int fd = 0; fd < 3; fd++) {
+        session->pipes[fd] = fd == STDERR_FILENO ? -1 : fcntl(master, F_DUPFD_CLOEXEC, 0);
+        ends[fd] = fcntl(slave, F_DUPFD_CLOEXEC, 0);
+    }
+    close(master);
+    close(slave);
+    session->terminal = true;
+    return true;
+}
+
+static bool spawn(struct session *session, const struct guest_command *command)
+{
+    const char *terminal = command_setting(command, AGENT_SET_TERMINAL);
     int ends[3];
     sigset_t child;
 
@@ -127,20 +162,18 @@ static bool spawn(struct session *session, char *words, size_t length)
     sigaddset(&child, SIGCHLD);
     sigprocmask(SIG_BLOCK, &child, NULL);
     session->child_signals = signalfd(-1, &child, SFD_CLOEXEC);
-    for (int fd = 0; fd < 3; fd++) {
-        int pair[2];
-        if (session->child_signals < 0 || pipe2(pair, O_CLOEXEC))
-            return refuse(session, strerror(errno));
-        session->pipes[fd] = pair[fd == STDIN_FILENO];
-        ends[fd] = pair[fd != STDIN_FILENO];
-        fcntl(session->pipes[fd], F_SETFL, O_NONBLOCK);
-    }
-    pid_t command = fork();
-    if (command < 0)
+    if (session->child_signals < 0 ||
+        !(terminal ? open_terminal(session, terminal, ends) : open_pipes(session, ends)))
         return refuse(session, strerror(errno));
-    if (command == 0)
-        become_command(words, length, ends);
-    session->command = command;
+    pid_t process = fork();
+    if (process < 0)
+        return refuse(session, strerror(errno));
+    if (process == 0)
+        become_command(command, ends, terminal);
+    session->command = process;
+    session->main = command_setting(command, AGENT_SET_MAIN);
+    if (session->main) /* to pass on its last words */
+        (void)signal(SIGTERM, SIG_IGN);
     for (int fd = 0; fd < 3; fd++)
         close(ends[fd]);
     return true;
@@ -150,16 +183,50 @@ static bool start(struct session *session)
 {
     static char words[AGENT_MAX_ARGV_BYTES];
     struct agent_frame frame;
+    struct guest_command command;
 
     if (!receive(session, &frame, sizeof(frame)))
         return false;
     frame = agent_frame_decode(frame);
-    if (frame.type != AGENT_START || frame.value != AGENT_VERSION)
+    if (frame.type != AGENT_START ||
+        (frame.value != AGENT_VERSION_PLAIN && frame.value != AGENT_VERSION_SETTINGS))
         return refuse(session, "it speaks another protocol; run vmm-make-guest again");
     if (!frame.length || frame.length > sizeof(words) || !receive(session, words, frame.length) ||
-        words[frame.length - 1])
+        words[frame.length - 1] ||
+        !command_parse(&command, words, frame.length, frame.value == AGENT_VERSION_SETTINGS))
         return refuse(session, "the command is malformed");
-    return spawn(session, words, frame.length);
+    return spawn(session, &command);
+}
+
+static void resize(struct session *session)
+{
+    struct agent_window window;
+
+    if (receive(session, &window, sizeof(window)))
+        ioctl(session->pipes[STDOUT_FILENO], TIOCSWINSZ,
+              &(struct winsize){.ws_row = le16toh(window.rows), .ws_col = le16toh(window.columns)});
+}
+
+/* The process itself too, since it may not have made its group yet. */
+static void kill_command(struct session *session)
+{
+    kill(session->command, SIGKILL);
+    kill(-session->command, SIGKILL);
+    lose_host(session, ECONNRESET);
+}
+
+/* A terminal has no end, only a key for it. The first ends a line that has been begun. */
+static void end_input(struct session *session)
+{
+    bool in_line = session->input_length && session->input[session->input_length - 1] != '\n';
+
+    if (!session->terminal) {
+        drop(&session->pipes[STDIN_FILENO]);
+        return;
+    }
+    session->input[0] = session->input[1] = CEOF;
+    session->input_used = 0;
+    session->input_length = 1 + in_line;
 }
 
 static void take_frame(struct session *session)
@@ -171,11 +238,17 @@ static void take_frame(struct session *session)
     frame = agent_frame_decode(frame);
     if (frame.type == AGENT_CLOSE && frame.value <= STDERR_FILENO && !frame.length) {
         drop(&session->pipes[frame.value]);
+        if (session->terminal) /* hangs it up */
+            drop(&session->pipes[STDIN_FILENO]);
+    } else if (frame.type == AGENT_RESIZE && frame.length == sizeof(struct agent_window)) {
+        resize(session);
+    } else if (frame.type == AGENT_KILL) {
+        kill_command(session);
     } else if (frame.type != AGENT_INPUT || frame.length > sizeof(session->input) ||
                session->input_used < session->input_length) {
         lose_host(session, 0);
     } else if (!frame.length) {
-        drop(&session->pipes[STDIN_FILENO]);
+        end_input(session);
     } else if (receive(session, session->input, frame.length)) {
         session->input_used = 0;
         session->input_length = frame.length;
@@ -202,6 +275,8 @@ static ssize_t pass_output(struct session *session, unsigned fd)
         send_frame(session, AGENT_OUTPUT, fd, (size_t)got);
     else if (got == 0 || errno != EAGAIN)
         drop(&session->pipes[fd]);
+    if (got > 0 && session->main && session->host < 0)
+        (void)fwrite(session->out.data, 1, (size_t)got, stderr);
     return got;
 }
 
@@ -241,13 +316,18 @@ static void finish(struct session *session, int status)
 {
     session->command = 0;
     for (unsigned fd = STDOUT_FILENO; fd <= STDERR_FILENO; fd++) {
-        int left = 0;
-        ioctl(session->pipes[fd], FIONREAD, &left);
+        int left = session->terminal ? TERMINAL_BYTES : 0;
+        if (!session->terminal)
+            ioctl(session->pipes[fd], FIONREAD, &left);
         for (ssize_t got = 1; left > 0 && got > 0; left -= (int)got)
             got = pass_output(session, fd);
     }
-    send_frame(session, AGENT_EXIT,
-               WIFEXITED(status) ? WEXITSTATUS(status) : STATUS_SIGNALLED + WTERMSIG(status), 0);
+    status = WIFEXITED(status) ? WEXITSTATUS(status) : STATUS_SIGNALLED + WTERMSIG(status);
+    send_frame(session, AGENT_EXIT, status, 0);
+    if (session->main && session->host < 0) {
+        dprintf(STDERR_FILENO, "init: the main command has ended with status %d\n", status);
+        kill(1, SIGUSR2);
+    }
 }
 
 void agent_serve(int fd)

@@ -1,6 +1,7 @@
 /*
  * Process 1 of the default guest: mounts, loads the drivers that this machine needs, and starts the
- * agent and a shell on the console. Leaving that shell powers the guest off.
+ * agent and a shell on the console. Leaving that shell powers the guest off. The kernel hands it
+ * VMM_IMAGE and VMM_NET from the command line, as variables.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -21,13 +22,33 @@
 #include <unistd.h>
 
 #include "guest/linux/agent.h"
+#include "guest/linux/image.h"
 
-/* Lines of "ID PATH" in load order. ID is the virtio device that needs the module, or 0. */
-#define MODULE_LIST   "/etc/vmm-modules"
-#define STARTUP_FILE  "/etc/rc"
-#define BUSYBOX       "/bin/busybox"
-#define VIRTIO_VSOCK  19
-#define GRACE_SECONDS 2
+/* Lines of "ID PATH" in load order. ID is the virtio device that needs the module, or these: */
+#define MODULE_LIST     "/etc/vmm-modules"
+#define MODULE_ALWAYS   0
+#define MODULE_OF_IMAGE 1000
+
+#define STARTUP_FILE        "/etc/rc"
+#define BUSYBOX             "/bin/busybox"
+#define VIRTIO_VSOCK        19
+#define GRACE_SECONDS       2
+#define IMAGE_GRACE_SECONDS 10
+
+/* The addresses are those that vmm/cli/user_net.c gives passt, which must hear of a new MAC. */
+static const char user_net_script[] = "echo 1 >/proc/sys/net/ipv4/conf/eth0/arp_notify\n"
+                                      "echo 1 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6\n"
+                                      "ip address add 10.0.2.15/24 dev eth0\n"
+                                      "ip link set eth0 mtu 65520 up\n"
+                                      "ip route add default via 10.0.2.2\n"
+                                      "rm -f /etc/resolv.conf\n"
+                                      "echo nameserver 10.0.2.3 >/etc/resolv.conf\n";
+
+static const char image_script[] =
+    "mkdir -p /etc && rm -f /etc/hosts /etc/hostname\n"
+    "printf '127.0.0.1 localhost\\n::1 localhost ip6-localhost\\n' >/etc/hosts\n";
+
+static bool has_image;
 
 static void complain(const char *what)
 {
@@ -49,13 +70,16 @@ static void mount_all(void)
         {"fd/2", "/dev/stderr"},
     };
 
-    for (size_t i = 0; i < sizeof(mounts) / sizeof(mounts[0]); i++) {
+    /* An image's /tmp is on its disk. */
+    size_t count = sizeof(mounts) / sizeof(mounts[0]) - has_image;
+
+    for (size_t i = 0; i < count; i++) {
         mkdir(mounts[i].path, 0755);
         if (mount(mounts[i].type, mounts[i].path, mounts[i].type, MS_NOSUID, mounts[i].options))
             complain(mounts[i].path);
     }
     for (size_t i = 0; i < sizeof(links) / sizeof(links[0]); i++) {
-        if (symlink(links[i][0], links[i][1]))
+        if (symlink(links[i][0], links[i][1]) && errno != EEXIST)
             complain(links[i][1]);
     }
 }
@@ -93,7 +117,8 @@ static void load_modules(void)
         char *path;
         unsigned long id = strtoul(line, &path, 10);
 
-        if (*path++ != ' ' || (id && !has_virtio_device(id)))
+        if (*path++ != ' ' ||
+            !(id == MODULE_OF_IMAGE ? has_image : id == MODULE_ALWAYS || has_virtio_device(id)))
             continue;
         path[strcspn(path, "\n")] = '\0';
         int fd = open(path, O_RDONLY | O_CLOEXEC);
@@ -136,7 +161,10 @@ static pid_t start_busybox(const char *applet, const char *first, const char *se
     pid_t child = fork_session();
 
     if (child == 0) {
-        execl(BUSYBOX, "busybox", applet, first, second, NULL);
+        const char *const argv[] = {"busybox", applet, first, second, NULL};
+
+        execveat(image_busybox(), has_image ? "" : BUSYBOX, (char *const *)argv, environ,
+                 AT_EMPTY_PATH);
         complain(BUSYBOX);
         _exit(1);
     }
@@ -167,7 +195,7 @@ static pid_t start_agent(void)
 static int supervise(const sigset_t *signals)
 {
     pid_t agent = has_virtio_device(VIRTIO_VSOCK) ? start_agent() : -1;
-    pid_t shell = start_busybox("cttyhack", "sh", NULL);
+    pid_t shell = has_image ? -1 : start_busybox("cttyhack", "sh", NULL);
 
     for (;;) {
         /* Ctrl-Alt-Del sends SIGINT, and busybox's reboot, halt and poweroff the other three. */
@@ -190,9 +218,9 @@ static int supervise(const sigset_t *signals)
 }
 
 /* Gives up once no child has ended for a while. */
-static void end_processes(int number)
+static void end_processes(int number, int seconds)
 {
-    struct timespec grace = {GRACE_SECONDS, 0};
+    struct timespec grace = {seconds, 0};
     sigset_t child;
 
     sigemptyset(&child);
@@ -204,15 +232,36 @@ static void end_processes(int number)
     }
 }
 
-int main(void)
+static void enter_image(void)
+{
+    if (!image_enter()) {
+        complain("cannot mount the image");
+        reboot(RB_POWER_OFF);
+    }
+    mount_all();
+    run_busybox("sh", "-c", image_script);
+}
+
+int main(int argc, char **argv)
 {
     static const int handled[] = {SIGCHLD, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
+    bool has_user_net = getenv("VMM_NET");
     sigset_t signals;
 
+    if (getpid() != 1 && argc == 2 && !strcmp(argv[1], "--agent")) {
+        agent_listen();
+        complain("agent");
+        return 1;
+    }
     if (getpid() != 1) {
-        dprintf(STDERR_FILENO, "this is the init of vmm's default guest; see vmm-make-guest\n");
+        dprintf(STDERR_FILENO, "this is the init of vmm's default guest; see vmm-make-guest\n"
+                               "with --agent it is only the agent, for a guest of your own\n");
         return 2;
     }
+    has_image = getenv("VMM_IMAGE");
+    unsetenv("VMM_NET");
+    if (has_image)
+        clearenv();
     sigemptyset(&signals);
     for (size_t i = 0; i < sizeof(handled) / sizeof(handled[0]); i++)
         sigaddset(&signals, handled[i]);
@@ -224,15 +273,25 @@ int main(void)
     mount_all();
     load_modules();
     set_up_network();
-    run_busybox("--install", "-s", NULL);
-    if (access(STARTUP_FILE, F_OK) == 0)
+    if (has_image)
+        enter_image();
+    else
+        run_busybox("--install", "-s", NULL);
+    if (has_user_net)
+        run_busybox("sh", "-c", user_net_script);
+    if (!has_image && access(STARTUP_FILE, F_OK) == 0)
         run_busybox("sh", STARTUP_FILE, NULL);
 
     int how = supervise(&signals);
-    /* An interactive shell ignores SIGTERM, but not SIGHUP. */
-    kill(-1, SIGTERM);
-    end_processes(SIGHUP);
-    end_processes(SIGKILL);
+
+    if (has_image) {
+        end_processes(SIGTERM, IMAGE_GRACE_SECONDS);
+    } else {
+        /* An interactive shell ignores SIGTERM, but not SIGHUP. */
+        kill(-1, SIGTERM);
+        end_processes(SIGHUP, GRACE_SECONDS);
+    }
+    end_processes(SIGKILL, GRACE_SECONDS);
     run_busybox("sh", "-c", "umount -a -r 2>/dev/null");
     sync();
     return reboot(how);

@@ -10,7 +10,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static const char *const argv[] = {"true", NULL};
-    struct vmm_command command = {sizeof(command), argv, -1, -1, -1, 0};
+    struct vmm_command command = {
+        .size = sizeof(command), .argv = argv, .stdin_fd = -1, .stdout_fd = -1, .stderr_fd = -1};
     struct vmm_error err;
     int ends[2];
     int status = -1;

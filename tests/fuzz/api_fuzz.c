@@ -18,7 +18,7 @@ static void ask(struct monitor *monitor, char *line)
     if (!path || scratch_escapes(body, strlen(body)))
         return;
     routes_dispatch(&request, method, path, body, strlen(body));
-    if (request.status == 400)
+    if (request.status == 400 || request.status == 413)
         check_message(get_text(request.reply, "fault_message"));
     else if (request.status != (request.reply || request.text ? 200 : 204))
         abort();

@@ -12,7 +12,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct pager_config paging = {
         .size_bytes = MEMORY_BYTES, .backing = PAGER_ANON, .vcpus = 1, .device_fd = -1};
-    struct boot_image image = {{"kernel", data, size}, {"initrd", data, size}, "quiet -- word"};
+    struct boot_image image = {.kernel = {"kernel", data, size},
+                               .initrd = {"initrd", data, size},
+                               .cmdline = "quiet -- word"};
     struct memory_region regions[MEMORY_MAX_REGIONS];
     struct vcpu vcpu = {.fd = -1};
     struct vm vm = {.config.cpus = 1, .vcpus = &vcpu, .vcpu_count = 1};

@@ -4,8 +4,8 @@ foreach source : mains
     options = {'include_directories': includes, 'dependencies': test_deps, 'c_args': test_args}
     if get_option('fuzz')
       executable(fs.stem(source), fs.name(source),
-        link_with: [test_support, program_parts, internals],
-        link_args: '-fsanitize=fuzzer',
+        link_with: [test_support, program_parts, store_parts, internals],
+        link_args: ['-fsanitize=fuzzer', detour_args],
         kwargs: options)
     else
       static_library(fs.stem(source), fs.name(source), kwargs: options)

@@ -198,7 +198,7 @@ static struct intake *take_pages(struct session *session, struct guest_memory *m
     bool sealed;
 
     require(!intake_create(&(struct intake_config){session, memory, &input->keeper, 1, paging,
-                                                   input->keeper.ages, false},
+                                                   input->keeper.ages, false, NULL},
                            &intake, NULL));
     require(!paging || !postcopy || !intake_mark_stale(intake, NULL, NULL));
     take_pushed(session, intake, input);

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
 #include <zlib.h>
@@ -22,6 +23,7 @@
 #define KEEP_CHECKSUMS 0x01
 #define RESTORE        0x06 /* when both are set, as it is slow */
 #define EAGER          0x08
+#define WITH_DISK      0x10 /* the pair of version 2 */
 
 struct part {
     size_t offset, length;
@@ -33,6 +35,8 @@ struct sample {
     uint8_t *sound, *changed;
     size_t size_bytes, directory_offset;
     struct snapshot_layout layout;
+    bool packed;
+    size_t ends_offset;
     /* The header, the table, and then the sections, each after those that it contains. */
     struct part parts[MAX_PARTS];
     unsigned part_count;
@@ -40,7 +44,7 @@ struct sample {
 
 static char folder[] = "/tmp/vmm-fuzz-XXXXXX";
 static char disk_path[64];
-static struct sample samples[2];
+static struct sample samples[4];
 
 int LLVMFuzzerInitialize(int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
@@ -71,20 +75,24 @@ static void find_sections(struct sample *sample, size_t offset)
             find_sections(sample, offset + FRAME_BYTES);
         if (memcmp(sample->sound + offset, "TDIR", 4) == 0)
             sample->directory_offset = offset + FRAME_BYTES;
+        if (memcmp(sample->sound + offset, "TEND", 4) == 0)
+            sample->ends_offset = offset + FRAME_BYTES;
         require(sample->part_count < MAX_PARTS);
         sample->parts[sample->part_count++] = (struct part){offset, length};
         offset += length + SUM_BYTES;
     }
 }
 
-static void load_sample(struct sample *sample, const char *name)
+static void load_sample(struct sample *sample, const char *fixture, const char *name)
 {
     char source[PATH_MAX];
     struct layer *layer = NULL;
     gzFile packed;
 
-    snprintf(source, sizeof(source), FIXTURES "/snapshots/1-%s/%s.gz", arch_name, name);
-    snprintf(sample->path, sizeof(sample->path), "%s/%s", folder, name);
+    snprintf(source, sizeof(source), FIXTURES "/snapshots/%s/%s.gz", fixture, name);
+    snprintf(sample->path, sizeof(sample->path), "%s/%c", folder, *fixture);
+    mkdir(sample->path, 0700);
+    snprintf(sample->path, sizeof(sample->path), "%s/%c/%s", folder, *fixture, name);
     sample->sound = malloc(MAX_FILE_BYTES);
     sample->changed = malloc(MAX_FILE_BYTES);
     sample->fd = open(sample->path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
@@ -92,27 +100,32 @@ static void load_sample(struct sample *sample, const char *name)
     require(packed && sample->sound && sample->changed && !layer_open(source, &layer, NULL));
     sample->size_bytes = (size_t)gzread(packed, sample->sound, MAX_FILE_BYTES);
     sample->layout = layer->layout;
+    sample->packed = layer->metadata.packed;
     gzclose(packed);
     layer_close(layer);
     require(!pwrite_all(sample->fd, sample->sound, sample->size_bytes, 0));
 
     sample->parts[0] = (struct part){0, SNAPSHOT_HEADER_BYTES};
-    sample->parts[1] =
-        (struct part){sample->layout.table_offset, sample->layout.table_blocks * TABLE_BLOCK_BYTES};
+    sample->parts[1] = (struct part){sample->layout.table_offset,
+                                     sample->layout.record_offset - sample->layout.table_offset};
     sample->part_count = 2;
     find_sections(sample, sample->layout.metadata_offset);
 }
 
 static void remove_folder(void)
 {
-    unlink(samples[0].path);
-    unlink(samples[1].path);
+    for (size_t i = 0; i < ARRAY_SIZE(samples); i++) {
+        unlink(samples[i].path);
+        *strrchr(samples[i].path, '/') = '\0';
+        rmdir(samples[i].path);
+    }
     unlink(disk_path);
     rmdir(folder);
 }
 
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
+    char first[32];
     int fd;
 
     (void)argc;
@@ -122,8 +135,9 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     fd = open(disk_path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     require(!ftruncate(fd, MIB));
     close(fd);
-    load_sample(&samples[0], "base");
-    load_sample(&samples[1], "diff");
+    snprintf(first, sizeof(first), "1-%s", arch_name);
+    for (size_t i = 0; i < ARRAY_SIZE(samples); i++)
+        load_sample(&samples[i], i < 2 ? first : "2-x86_64-lab", i % 2 ? "diff" : "base");
     return 0;
 }
 
@@ -137,12 +151,15 @@ static void seal(const struct sample *sample)
     const struct snapshot_layout *layout = &sample->layout;
     uint8_t *bytes = sample->changed;
 
-    for (uint64_t block = 0; block < layout->table_blocks; block++) {
-        size_t offset = layout->table_offset + block * TABLE_BLOCK_BYTES;
-
-        if (memcmp(bytes + offset, sample->sound + offset, TABLE_BLOCK_BYTES) != 0)
+    for (size_t block = 0, offset = layout->table_offset, end; block < layout->table_blocks;
+         block++, offset = end) {
+        end = sample->packed
+                  ? layout->table_offset + u32_at(sample, sample->ends_offset + block * 4) *
+                                               sizeof(struct table_record)
+                  : offset + TABLE_BLOCK_BYTES;
+        if (memcmp(bytes + offset, sample->sound + offset, end - offset) != 0)
             put_sum(bytes + sample->directory_offset + block * SUM_BYTES,
-                    format_checksum(bytes + offset, TABLE_BLOCK_BYTES, 0));
+                    format_checksum(bytes + offset, end - offset, 0));
     }
     for (const struct part *part = sample->parts + 2; part < sample->parts + sample->part_count;
          part++)
@@ -156,7 +173,7 @@ static void seal(const struct sample *sample)
 /* A change is four bytes: the file and the part, a 16-bit offset in that, and the new value. */
 static void apply(unsigned file, const uint8_t *data, size_t size)
 {
-    struct sample *sample = &samples[file];
+    struct sample *sample = &samples[file + (data[0] & WITH_DISK ? 2 : 0)];
     size_t tail = sample->layout.table_offset, tail_bytes = sample->size_bytes - tail;
 
     memcpy(sample->changed, sample->sound, SNAPSHOT_HEADER_BYTES);
@@ -180,7 +197,7 @@ static bool reads_whole(const char *path)
     struct image *image = NULL;
     int ret = image_open(path, &image, NULL);
 
-    for (uint64_t i = 0, zero = 0; !ret && i < image->layers[0]->metadata.pages; i++)
+    for (uint64_t i = 0, zero = 0; !ret && i < image->layers[0]->metadata.all_pages; i++)
         ret = image_read(image, i, 1, page, &zero, NULL);
     image_put(image);
     return !ret;
@@ -188,7 +205,7 @@ static bool reads_whole(const char *path)
 
 static void restore(const char *path, enum vmm_load load)
 {
-    struct vmm_disk disk = {.size = sizeof(disk), .path = disk_path};
+    struct vmm_disk disk = {.size = sizeof(disk), .path = disk_path, .cow = true};
     struct vmm_config config = {.size = sizeof(config), .disks = &disk, .disk_count = 1};
     struct vmm_restore options = {
         .size = sizeof(options), .path = path, .load = load, .paused = true, .no_prefetch = true};
@@ -208,7 +225,7 @@ static void read_device(void *opaque, const struct vmm_device_info *device)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct vmm_snapshot_info info = {.size = sizeof(info)};
-    const char *path = samples[1].path;
+    const char *path = samples[size && data[0] & WITH_DISK ? 3 : 1].path;
     size_t text_bytes = 0;
     bool readable;
 

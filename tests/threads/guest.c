@@ -39,7 +39,7 @@ unsigned threads_cpu(void)
 
 bool threads_must_stop(void)
 {
-    return the.vm.order != VCPUS_RUN;
+    return !vcpu_may_run(own.vcpu);
 }
 
 ucontext_t *threads_host(void)

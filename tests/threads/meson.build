@@ -1,7 +1,8 @@
 # The monitor, with a guest of threads in KVM's place; see threads.h.
 workload = meson.project_source_root() / 'guest/workload'
 threads_whole = custom_target('workload-whole.o',
-  input: ['platform.c', 'balloon.c', workload / 'console.c', workload / 'cpus.c', workload / 'main.c',
+  input: ['platform.c', 'balloon.c', 'disk.c',
+    workload / 'console.c', workload / 'cpus.c', workload / 'main.c',
     workload / 'memory.c', workload / 'slice.c', workload / 'spec.c'],
   depends: workload_elf, # which follows the headers
   depend_files: files('state.ld', 'threads.h'),
@@ -15,5 +16,5 @@ threads_sealed = custom_target('workload.o',
 executable('vmm-threads', '../../vmm/cli/main.c', 'guest.c', threads_sealed,
   include_directories: includes,
   dependencies: test_deps,
-  link_args: ['-no-pie', '-Wl,-z,now'],
+  link_args: ['-no-pie', '-Wl,-z,now', detour_args],
   link_with: [program_parts, internals])

@@ -115,6 +115,7 @@ const char *platform_discover(uint64_t boot_info_gpa)
 
 void platform_init(void)
 {
+    disk_start();
     end_gpa = balloon_start(end_gpa);
 }
 
@@ -127,8 +128,10 @@ void platform_start_cpus(unsigned count, uint64_t stacks_gpa)
 
 void platform_sleep(uint64_t deadline)
 {
-    if (!threads_cpu())
+    if (!threads_cpu()) {
         balloon_poll();
+        disk_poll();
+    }
     threads_sleep(deadline);
     stop_if_told();
 }

@@ -33,6 +33,11 @@ void *threads_state(unsigned index, size_t *size_bytes);
 uint64_t balloon_start(uint64_t end_gpa);
 void balloon_poll(void);
 
+/* ---- disk.c ---- */
+
+void disk_start(void);
+void disk_poll(void);
+
 /* ---- guest.c, on a vCPU's thread ---- */
 
 unsigned threads_cpu(void);

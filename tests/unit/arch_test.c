@@ -18,7 +18,7 @@ static struct state *shape_of(struct guest *guest)
     struct state *shape = state_new();
     struct vmm_error error;
 
-    assert_ok(machine_save_shape(guest->vm->machine, shape, &error));
+    assert_ok(machine_save_shape(guest->vm->machine, NULL, shape, &error));
     return reopen(shape);
 }
 

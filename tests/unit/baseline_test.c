@@ -164,6 +164,23 @@ static void a_level_is_the_same_on_every_host(void **state UNUSED)
     }
 }
 
+static void a_template_keeps_aes_and_moves_within_a_vendor(void **state UNUSED)
+{
+    const uint32_t aes = 1u << 25, smep = 1u << 7, avx2 = 1u << 5, avx512f = 1u << 16;
+
+    for (unsigned t2 = 0; t2 < 2; t2++) {
+        assert_ok(arch_baseline_add_level(&baseline, t2 ? "x86-64-t2" : "x86-64-c3", &error));
+        for (unsigned i = 0; i < INTEL_HOSTS + AMD_HOSTS; i++) {
+            assert_ok(boot(host(i)));
+            assert_true(fake_cpuid(&source, 1, 0).ecx & aes);
+            assert_int_equal(fake_cpuid(&source, 7, 0).ebx & (smep | avx2 | avx512f),
+                             smep | (t2 ? avx2 : 0));
+        }
+        everyone_moves_everywhere(0, INTEL_HOSTS);
+        reset(NULL);
+    }
+}
+
 static void the_second_level_needs_no_xsave(void **state UNUSED)
 {
     assert_ok(arch_baseline_add_level(&baseline, "x86-64-v3", &error));
@@ -265,6 +282,7 @@ int main(void)
         CASE(the_files_of_a_fleet_let_a_guest_go_anywhere_in_it),
         CASE(a_hosts_own_file_takes_no_feature_away),
         CASE(a_level_is_the_same_on_every_host),
+        CASE(a_template_keeps_aes_and_moves_within_a_vendor),
         CASE(the_second_level_needs_no_xsave),
         CASE(a_host_below_the_baseline_does_not_boot),
         CASE(what_is_struck_from_a_file_takes_its_users_along),

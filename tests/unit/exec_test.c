@@ -6,8 +6,11 @@
 
 #include <cmocka.h>
 
-/* NOLINTNEXTLINE(bugprone-suspicious-include): the agent is not part of the library */
+/* NOLINTBEGIN(bugprone-suspicious-include): the agent is not part of the library */
 #include "guest/linux/agent.c"
+#include "guest/linux/command.c"
+#include "guest/linux/image.c"
+/* NOLINTEND(bugprone-suspicious-include) */
 #include "guest/workload/pattern.h"
 #include "vmm/base/file.h"
 #include "vmm/base/util.h"
@@ -63,7 +66,11 @@ static void stop_agent(pid_t agent, int fd)
 /* Returns the command's status, or a negative errno. */
 static int run(const char *const *argv, int input, int output, int errors)
 {
-    struct vmm_command command = {sizeof(command), argv, input, output, errors, 0};
+    struct vmm_command command = {.size = sizeof(command),
+                                  .argv = argv,
+                                  .stdin_fd = input,
+                                  .stdout_fd = output,
+                                  .stderr_fd = errors};
     int fd;
     int status = -1;
     pid_t agent = start_agent(&fd);
@@ -156,7 +163,11 @@ static void a_wrong_answer_is_an_error(void **state)
         {agent_frame_encode(AGENT_START, 1, 0), -EPROTO},
         {agent_frame_encode(AGENT_REFUSED, 0, 2), -EREMOTEIO},
     };
-    struct vmm_command command = {sizeof(command), SHELL(":"), -1, -1, -1, 0};
+    struct vmm_command command = {.size = sizeof(command),
+                                  .argv = SHELL(":"),
+                                  .stdin_fd = -1,
+                                  .stdout_fd = -1,
+                                  .stderr_fd = -1};
 
     for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
         struct vmm_error err;

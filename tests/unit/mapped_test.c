@@ -41,7 +41,7 @@ static struct rig *map_rig(void)
             words[i] = page + 1;
         assert_ok(write_all(file, words, page_bytes));
     }
-    assert_ok(pager_map_file(rig->pager, file, 0, &error));
+    assert_ok(pager_map_file(rig->pager, file, 0, NULL, &error));
     close(file);
     free(words);
     return rig;

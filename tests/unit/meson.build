@@ -5,6 +5,7 @@ foreach source : mains
         include_directories: includes,
         dependencies: test_deps,
         c_args: test_args,
+        link_args: detour_args,
         link_with: [test_support, program_parts, internals]),
       timeout: 300)
   endif

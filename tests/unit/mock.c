@@ -23,27 +23,38 @@ static void require(bool condition)
         abort();
 }
 
-static int tap_open(const char *name, struct vmm_error *err)
+static int tap_open(struct net_link *link, const struct device_spec *spec, bool create,
+                    struct vmm_error *err)
 {
     int ends[2];
 
-    (void)name;
-    (void)err;
+    (void)spec, (void)create, (void)err;
     require(!socketpair(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends));
     close_fd(&mock_wire);
     mock_wire = ends[0];
-    return ends[1];
+    link->fd = ends[1];
+    return 0;
 }
 
-static int tap_set_offloads(int fd, unsigned offloads)
+static int tap_set_offloads(struct net_link *link, unsigned offloads)
 {
-    (void)fd;
+    (void)link;
     mock_offloads = offloads;
     return 0;
 }
 
+static ssize_t tap_send(struct net_link *link, const struct iovec *parts, int count)
+{
+    return writev(link->fd, parts, count);
+}
+
+static ssize_t tap_receive(struct net_link *link, void *frame, size_t capacity)
+{
+    return read(link->fd, frame, capacity);
+}
+
 /* The linker takes this before the library's. */
-const struct net_backend tap_backend = {tap_open, tap_set_offloads, writev, read};
+const struct net_backend tap_backend = {tap_open, tap_set_offloads, NULL, tap_send, tap_receive};
 
 static int attach(struct device_env *env, enum slot_kind kind, const struct bus_handler *handler,
                   const struct device_slot **slot, struct vmm_error *err)
@@ -175,7 +186,7 @@ void mock_save(struct mock *mock, struct state **shape, struct state **state)
 {
     *shape = state_new();
     *state = state_new();
-    require(!devices_save_shape(mock->devices, *shape, NULL) &&
+    require(!devices_save_shape(mock->devices, NULL, *shape, NULL) &&
             !devices_pause(mock->devices, DEADLINE_NEVER, NULL) &&
             !devices_save(mock->devices, *state, NULL));
     *shape = reopen(*shape);
@@ -194,6 +205,7 @@ int mock_load(struct mock *mock, struct state *shape, struct state *state, struc
         mock->devices = target;
         ret = devices_load(target, state, WAKE_MIGRATED, err);
     }
+    mock->env.halted = false; /* by the end of the other set, which shared the environment */
     state_free(shape);
     state_free(state);
     return ret ? ret : set_going(mock, err);

@@ -277,10 +277,10 @@ static void a_mapped_file_discards_to_zeros_and_cannot_be_captured(void **state 
     int file = memfd_create("memory", MFD_CLOEXEC);
     struct vmm_error error;
 
-    assert_refused(pager_map_file(rig->pager, file, 0, &error), "shorter");
+    assert_refused(pager_map_file(rig->pager, file, 0, NULL, &error), "shorter");
     assert_int_equal(ftruncate(file, (off_t)(rig->layout.pages * rig->layout.page_bytes)), 0);
     assert_int_equal(pwrite(file, "\1", 1, 0), 1);
-    assert_ok(pager_map_file(rig->pager, file, 0, &error));
+    assert_ok(pager_map_file(rig->pager, file, 0, NULL, &error));
     assert_int_equal(rig_peek(rig, 0, 0), 1);
     assert_ok(pager_discard(rig->pager, 0, 1));
     assert_int_equal(rig_peek(rig, 0, 0), 0);

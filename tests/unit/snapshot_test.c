@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -292,6 +293,66 @@ static int remove_folder(UNUSED void **state)
     return nftw(folder, remove_entry, 2, FTW_DEPTH | FTW_PHYS);
 }
 
+static void see_to_its_end(struct vmm_job *job)
+{
+    struct vmm_error error;
+
+    assert_ok(vmm_job_wait(job, GUEST_TIMEOUT_MS, &error));
+    vmm_job_free(job);
+}
+
+static void check_memory(struct guest *guest)
+{
+    guest_send(guest, "v");
+    assert_non_null(strstr(guest_expect(guest, "verify"), " bad=0 "));
+}
+
+static void a_fork_a_rollback_and_a_migration_race_a_guest_with_a_disk(UNUSED void **state)
+{
+    struct vmm_disk disk = {.size = sizeof(disk), .path = "base.img", .cow = true};
+    struct vmm_boot options = {.size = sizeof(options), .builtin = BUSY, .memory_bytes = 16 * MIB};
+    struct vmm_migrate migrate = {sizeof(migrate), "unix:move", .mode = VMM_MIGRATE_POSTCOPY};
+    struct vmm_config config = {.size = sizeof(config), .disk_folder = "."};
+    int ends[2], fd = open(disk.path, O_WRONLY | O_CREAT, 0600);
+    struct guest parent, child, target;
+    struct vmm_job *job, *arrival;
+    struct vmm_error error;
+
+    need_paging();
+    for (uint64_t at = 0; at < 8 * MIB; at += 64 * KIB)
+        assert_int_equal(pwrite_all(fd, BUSY, sizeof(BUSY), at), 0);
+    close(fd);
+    guest_create(&child, &config);
+    guest_create(&target, &config);
+    config.disks = &disk;
+    config.disk_count = 1;
+    guest_create(&parent, &config);
+    assert_ok(vmm_boot(parent.vm, &options, &error));
+    guest_expect(&parent, "ready");
+
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
+    assert_ok(
+        vmm_fork(parent.vm, &(struct vmm_fork){sizeof(struct vmm_fork), ends, 1}, &job, &error));
+    assert_ok(vmm_start_child(child.vm, ends[1], &error));
+    close(ends[0]);
+    close(ends[1]);
+    see_to_its_end(job);
+    guest_destroy(&parent);
+    for (int i = 0; i < 4; i++) {
+        assert_ok((i % 2 ? vmm_rollback : vmm_checkpoint)(child.vm, NULL, &job, &error));
+        see_to_its_end(job);
+    }
+    assert_ok(vmm_receive(target.vm,
+                          &(struct vmm_receive){sizeof(struct vmm_receive), .address = "unix:move"},
+                          &arrival, &error));
+    assert_ok(vmm_migrate(child.vm, &migrate, &job, &error));
+    see_to_its_end(job);
+    see_to_its_end(arrival);
+    check_memory(&target);
+    guest_destroy(&child);
+    guest_destroy(&target);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -299,6 +360,7 @@ int main(void)
         cmocka_unit_test(a_cancelled_diff_loses_no_change),
         cmocka_unit_test(a_vm_can_be_destroyed_at_any_point_of_a_save),
         cmocka_unit_test(an_embedder_serves_pages_and_is_checked),
+        cmocka_unit_test(a_fork_a_rollback_and_a_migration_race_a_guest_with_a_disk),
     };
 
     return cmocka_run_group_tests(tests, enter_folder, remove_folder);

@@ -159,10 +159,28 @@ static void a_failure_in_the_background_leaves_the_guest_alone(void **state UNUS
     rig_destroy(rig);
 }
 
+static void a_page_that_has_been_used_is_not_absent(void **state UNUSED)
+{
+    struct rig *rig = rig_create((struct pager_config){.backing = PAGER_ANON, .no_prefetch = true});
+    uint64_t *absent = bitmap_new(rig->layout.pages);
+    struct layer layer;
+
+    attach(rig, &layer, 7, NULL);
+    for (uint64_t page = 0; page < rig->layout.pages; page++) {
+        rig_poke(rig, page, 8);
+        bitmap_clear(absent, 0, rig->layout.pages);
+        pager_absent_bitmap(rig->pager, absent);
+        assert_int_equal(bitmap_find(absent, 0, rig->layout.pages, true), page + 1);
+    }
+    free(absent);
+    rig_destroy(rig);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_page_comes_from_the_last_source_that_has_it),
+        cmocka_unit_test(a_page_that_has_been_used_is_not_absent),
         cmocka_unit_test(a_fault_never_waits_for_bulk_work),
         cmocka_unit_test(a_failure_in_the_background_leaves_the_guest_alone),
     };

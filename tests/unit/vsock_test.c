@@ -110,12 +110,45 @@ static void the_host_sends_within_credit_and_may_half_close(UNUSED void **state)
     outgoing.fwd_cnt = 3;
     guest_sends(OP(CREDIT_UPDATE), 0, NULL, 0);
     assert_int_equal(guest_gets(OP(RW))->len, 2);
+    /* The byte that is left does not cover a packet's overhead. */
+    guest_gets(OP(CREDIT_REQUEST));
+    outgoing.fwd_cnt = 5;
+    guest_sends(OP(CREDIT_UPDATE), 0, NULL, 0);
     assert_int_equal(guest_gets(OP(SHUTDOWN))->flags, VIRTIO_VSOCK_SHUTDOWN_SEND);
     guest_sends(OP(RW), 0, "answer", 6);
     host_reads(fd, "answer");
     assert_int_equal(guest_gets(OP(CREDIT_UPDATE))->fwd_cnt, 6);
     close(fd);
     assert_int_equal(guest_gets(OP(SHUTDOWN))->flags, 3);
+}
+
+static void tiny_packets_leave_room_for_the_guests_overhead(UNUSED void **state)
+{
+    const struct virtio_vsock_hdr *header;
+    uint32_t packets = 0;
+
+    start_vsock();
+    outgoing.buf_alloc = 256 * KIB;
+
+    int fd = guest_accepts(host_calls("CONNECT 52\n"));
+
+    for (;; packets++) {
+        assert_ok(write_all(fd, "x", 1));
+        header = guest_polls();
+        assert_non_null(header);
+        if (header->op != OP(RW))
+            break;
+        assert_in_range(packets, 0, STREAM_MAX_UNREAD - 1);
+    }
+    assert_int_equal(header->op, OP(CREDIT_REQUEST));
+    outgoing.fwd_cnt = packets;
+    guest_sends(OP(CREDIT_UPDATE), 0, NULL, 0);
+    /* It may have asked again meanwhile. */
+    do
+        header = guest_polls();
+    while (header && header->op == OP(CREDIT_REQUEST));
+    assert_int_equal(header ? header->len : 0, 1);
+    close(fd);
 }
 
 static void a_bad_greeting_or_a_refusal_closes_the_socket(UNUSED void **state)
@@ -296,6 +329,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         mock_test(the_host_sends_within_credit_and_may_half_close),
+        mock_test(tiny_packets_leave_room_for_the_guests_overhead),
         mock_test(a_bad_greeting_or_a_refusal_closes_the_socket),
         mock_test(the_guest_reaches_only_the_sockets_beside_the_path),
         mock_test(a_call_waits_while_the_backlog_is_full),

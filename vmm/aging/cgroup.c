@@ -15,8 +15,9 @@
 #include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
-#define MOUNT  "/sys/fs/cgroup"
-#define PREFIX "libvmm-"
+#define MOUNT           "/sys/fs/cgroup"
+#define PREFIX          "libvmm-"
+#define SIDE_PATH_BYTES (PATH_MAX + CGROUP_NAME_BYTES)
 #define DELEGATE                                                                                   \
     "run as root, or in a delegated cgroup as with systemd-run --user --scope -p Delegate=yes"
 
@@ -66,12 +67,44 @@ static bool lists_memory(const char *folder, const char *file)
     return get(folder, file, text, sizeof(text)) == 0 && strstr(text, "memory");
 }
 
-static bool is_alone_in(const char *folder)
+static bool is_child(const char *pid)
 {
-    char text[64], own[24];
+    char folder[32], text[256];
 
-    snprintf(own, sizeof(own), "%d\n", getpid());
-    return get(folder, "cgroup.procs", text, sizeof(text)) == 0 && strcmp(text, own) == 0;
+    snprintf(folder, sizeof(folder), "/proc/%.20s", pid);
+
+    const char *end = get(folder, "stat", text, sizeof(text)) ? NULL : strrchr(text, ')');
+
+    return end && strlen(end) > strlen(") S ") &&
+           strtol(end + strlen(") S "), NULL, 10) == getpid();
+}
+
+/*
+ * Returns how many other processes it has, which must all be this one's children, or else -1.
+ * They move to `to`, if that is given.
+ */
+static int count_children_in(const char *folder, const char *to)
+{
+    char text[256], *rest = text;
+    int count = 0;
+
+    if (get(folder, "cgroup.procs", text, sizeof(text)) || strlen(text) == sizeof(text) - 1)
+        return -1;
+    for (const char *pid; (pid = strsep(&rest, "\n")) && *pid;) {
+        if (strtol(pid, NULL, 10) == getpid())
+            continue;
+        if (!is_child(pid) || (to && put(to, "cgroup.procs", pid)))
+            return -1;
+        count++;
+    }
+    return count;
+}
+
+/* Where the process's children go, so that they neither fill the origin nor count as the VM. */
+static const char *side_path(const struct cgroup *cgroup, char path[SIDE_PATH_BYTES])
+{
+    snprintf(path, SIDE_PATH_BYTES, "%s/" PREFIX "8%010d", cgroup->place.parent, getpid());
+    return path;
 }
 
 static int find_origin(char *origin, struct vmm_error *err)
@@ -106,7 +139,7 @@ int cgroup_find_place(struct cgroup_place *place, struct vmm_error *err)
     place->root = !allows(place->origin, "cgroup.type", F_OK);
     memcpy(place->parent, place->origin, sizeof(place->parent));
     /* Only the root may have both processes and children with controllers. */
-    if (!place->root && !is_alone_in(place->origin)) {
+    if (!place->root && count_children_in(place->origin, NULL) < 0) {
         if (strcmp(place->origin, MOUNT) == 0)
             return error_set(err, EBUSY,
                              "other processes share the container's top cgroup; move them to one "
@@ -144,6 +177,11 @@ static int move_in(struct cgroup *cgroup, uint64_t limit_bytes, struct vmm_error
         return error_set(err, ret, "cannot enter cgroup %s: %s; " DELEGATE, cgroup->path,
                          strerrordesc_np(-ret));
     if (!lists_memory(parent, "cgroup.subtree_control")) {
+        char side[SIDE_PATH_BYTES];
+
+        if (!cgroup->place.root && count_children_in(parent, NULL) > 0 &&
+            !mkdir(side_path(cgroup, side), 0755))
+            count_children_in(parent, side);
         ret = put(parent, "cgroup.subtree_control", "+memory");
         if (ret)
             return error_code(err, ret, "cannot enable the memory controller in %s", parent);
@@ -216,6 +254,8 @@ int cgroup_throttle(const struct cgroup *cgroup, uint64_t bytes, struct vmm_erro
 /* If privileges have been dropped this fails, and the next cgroup_enter() clears up instead. */
 void cgroup_leave(struct cgroup *cgroup)
 {
+    char side[SIDE_PATH_BYTES];
+
     if (!cgroup->path[0])
         return;
     close_fd(&cgroup->reclaim_fd);
@@ -225,6 +265,8 @@ void cgroup_leave(struct cgroup *cgroup)
         put(cgroup->place.origin, "cgroup.subtree_control", "-memory");
     put(cgroup->place.origin, "cgroup.procs", "0");
     rmdir(cgroup->path);
+    if (count_children_in(side_path(cgroup, side), cgroup->place.origin) >= 0)
+        rmdir(side);
     cgroup->path[0] = '\0';
     cgroup->enabled = false;
 }

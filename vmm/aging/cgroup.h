@@ -10,7 +10,8 @@
 /* Where a new cgroup would go. */
 struct cgroup_place {
     char origin[PATH_MAX]; /* the process's cgroup now */
-    char parent[PATH_MAX]; /* the origin, or its parent if the origin has other processes */
+    char parent[PATH_MAX]; /* the origin, or its parent if that has others than this one's children
+                            */
     bool root;             /* the origin is the top of the whole hierarchy */
 };
 

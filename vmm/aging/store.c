@@ -53,15 +53,8 @@ struct cold_store {
 
 int cold_store_open(const char *folder, struct vmm_error *err)
 {
-    int fd = host_open_path(folder, O_TMPFILE | O_EXCL | O_RDWR);
-    char path[PATH_MAX];
+    int fd = host_open_temporary(folder);
 
-    if (fd < 0 && errno == EOPNOTSUPP) {
-        snprintf(path, sizeof(path), "%s/.libvmm-cold-XXXXXX", folder);
-        fd = mkostemp(path, O_CLOEXEC);
-        if (fd >= 0 && unlink(path) < 0)
-            close_fd(&fd);
-    }
     if (fd < 0)
         return error_set(err, errno,
                          "cannot make the cold store in '%s': %s; choose a writable folder", folder,

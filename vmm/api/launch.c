@@ -1,5 +1,6 @@
 #include "vmm/api/launch.h"
 
+#include "vmm/api/mmds.h"
 #include "vmm/api/routes.h"
 #include "vmm/common/cmdline.h"
 
@@ -16,6 +17,7 @@ struct launch {
     struct vmm_console console;
     struct vmm_disk disks[VMM_MAX_DISKS];
     struct vmm_net nets[VMM_MAX_NETS];
+    struct vmm_metadata metadata;
     struct vmm *vm;
 };
 
@@ -49,6 +51,20 @@ static void read_interface(const json_t *interface, struct vmm_net *net)
     settings_read_limit(json_object_get(interface, "tx_rate_limiter"), &net->tx_limit);
 }
 
+static void read_mmds(struct launch *launch)
+{
+    const json_t *mmds = section(launch, "mmds-config");
+    const json_t *ids = json_object_get(mmds, "network_interfaces");
+
+    launch->metadata =
+        (struct vmm_metadata){sizeof(launch->metadata), get_text(mmds, "ipv4_address"),
+                              text_is(mmds, "version", "V2"), get_bool(mmds, "imds_compat")};
+    for (size_t i = 0; i < launch->config.net_count; i++)
+        for (size_t at = 0; at < json_array_size(ids); at++)
+            if (!strcmp(launch->nets[i].id, json_string_value(json_array_get(ids, at))))
+                launch->nets[i].metadata = &launch->metadata;
+}
+
 static void begin(struct launch *launch, struct monitor *monitor)
 {
     *launch = (struct launch){
@@ -66,7 +82,10 @@ static void begin(struct launch *launch, struct monitor *monitor)
     config->net_count = json_array_size(interfaces);
     for (size_t i = 0; i < config->net_count; i++)
         read_interface(json_array_get(interfaces, i), &launch->nets[i]);
+    read_mmds(launch);
+    config->flags = VMM_CONFIG_CREATE_TAPS | VMM_CONFIG_CLAIM_LATE;
     config->vsock_path = get_text(section(launch, "vsock"), "uds_path");
+    settings_hold_vsock(monitor, NULL, NULL);
     if (text_is(section(launch, "machine-config"), "huge_pages", "2M"))
         config->backend = VMM_BACKEND_HUGETLB;
     if (get_text(section(launch, "serial"), "serial_out_path")) {
@@ -78,10 +97,22 @@ static void begin(struct launch *launch, struct monitor *monitor)
     }
 }
 
+static int create(struct launch *launch, struct vmm_error *err)
+{
+    vmm_destroy(launch->vm);
+    return vmm_create(&launch->config, &launch->vm, err)
+               ? err->code
+               : mmds_give(launch->monitor, launch->vm, err);
+}
+
 static int finish(struct launch *launch, int result, const char *news)
 {
+    struct vmm_error ignored;
+
     if (result) {
         vmm_destroy(launch->vm);
+        settings_hold_vsock(launch->monitor, get_text(section(launch, "vsock"), "uds_path"),
+                            &ignored);
     } else {
         logger_write(&launch->monitor->logger, VMM_LOG_INFO, news);
         monitor_adopt(launch->monitor, launch->vm);
@@ -112,6 +143,18 @@ static char *make_cmdline(const struct launch *launch)
     return cmdline;
 }
 
+/* For GET /vm/config after a load: what the VM's devices do not tell. */
+static char *make_note(const struct launch *launch)
+{
+    json_t *note =
+        json_pack("{sO* sO* sO*}", "boot-source", section(launch, "boot-source"), "machine-config",
+                  section(launch, "machine-config"), "drives", section(launch, "drives"));
+    char *text = json_dumps(note, JSON_COMPACT);
+
+    json_decref(note);
+    return text;
+}
+
 int launch_boot(struct monitor *monitor, struct vmm_error *err)
 {
     struct launch launch;
@@ -120,7 +163,9 @@ int launch_boot(struct monitor *monitor, struct vmm_error *err)
 
     const json_t *source = section(&launch, "boot-source"), *wish = section(&launch, "balloon");
     const json_t *machine = section(&launch, "machine-config");
-    char *cmdline = make_cmdline(&launch);
+    const char *template = get_text(machine, "cpu_template");
+    const char *baseline = text_is(machine, "cpu_template", "C3") ? "x86-64-c3" : "x86-64-t2";
+    char *cmdline = make_cmdline(&launch), *note = make_note(&launch);
     struct vmm_balloon balloon = {
         .size = sizeof(balloon),
         .target_bytes = get_number(wish, "amount_mib") * MEBIBYTE,
@@ -140,16 +185,23 @@ int launch_boot(struct monitor *monitor, struct vmm_error *err)
         .balloon = wish ? &balloon : NULL,
         .rng = section(&launch, "entropy"),
         .vsock_cid = (uint32_t)get_number(section(&launch, "vsock"), "guest_cid"),
+        .cpu_baselines = &baseline,
+        .cpu_baseline_count = template && strcmp(template, "None") != 0,
+        .note = note,
+        .boot_timer = monitor->boot_timer,
     };
     int result = 0;
 
+    settings_read_limit(json_object_get(section(&launch, "entropy"), "rate_limiter"),
+                        &boot.rng_limit);
     if (!launch.settings || !cmdline)
         result = fail(err, -ENOMEM, "out of memory");
     else if (!source)
         result = fail(err, -EINVAL, "there is no kernel to start; PUT /boot-source first");
-    else if (vmm_create(&launch.config, &launch.vm, err) || vmm_boot(launch.vm, &boot, err))
+    else if (create(&launch, err) || vmm_boot(launch.vm, &boot, err))
         result = err->code;
     free(cmdline);
+    free(note);
     return finish(&launch, result, "the VM has started");
 }
 
@@ -250,14 +302,24 @@ static int apply_overrides(struct launch *launch, const json_t *body, struct vmm
 }
 
 /*
- * Clones share a mapped file, as Firecracker's do, unless the host's flags rule that out. Nothing
- * checks a mapped page as it is used, so all are checked first.
+ * Clones share a mapped file, as Firecracker's do, unless the host's flags rule that out. Where its
+ * pages cannot be checked as they are used, all are checked first.
  */
-static int load_memory_file(struct vmm *vm, struct vmm_restore restore, struct vmm_error *err)
+static int load_memory_file(struct launch *launch, struct vmm_restore restore,
+                            struct vmm_error *err)
 {
     struct vmm_restore mapped = restore;
 
     mapped.load = VMM_LOAD_MAP;
+    mapped.check_mapped = true;
+    if (!create(launch, err) && !vmm_restore(launch->vm, &mapped, err))
+        return 0;
+    if (create(launch, err))
+        return err->code;
+
+    struct vmm *vm = launch->vm;
+
+    mapped.check_mapped = false;
     mapped.paused = true;
     if (vmm_restore(vm, &mapped, err))
         return vmm_get_state(vm) == VMM_STATE_EMPTY ? vmm_restore(vm, &restore, err) : err->code;
@@ -287,9 +349,8 @@ int launch_load(struct monitor *monitor, const json_t *body, struct vmm_error *e
     begin(&launch, monitor);
     if (check_nothing_to_boot(&launch, err) || apply_overrides(&launch, body, err))
         return finish(&launch, err->code, NULL);
-    if (vmm_create(&launch.config, &launch.vm, err) ||
-        (restore.memory_path ? load_memory_file(launch.vm, restore, err)
-                             : vmm_restore(launch.vm, &restore, err)))
+    if (restore.memory_path ? load_memory_file(&launch, restore, err)
+                            : create(&launch, err) || vmm_restore(launch.vm, &restore, err))
         return finish(&launch, err->code, NULL);
     return finish(&launch, 0, "the snapshot is loaded");
 }
@@ -322,7 +383,7 @@ int launch_receive(struct monitor *monitor, const json_t *body, json_t **reply,
     launch.config.same_paths = get_bool(body, "same_paths");
     if (faults)
         launch.config.faults = choice_index(FAULT_MODES, faults);
-    if (check_nothing_to_boot(&launch, err) || vmm_create(&launch.config, &launch.vm, err) ||
+    if (check_nothing_to_boot(&launch, err) || create(&launch, err) ||
         monitor_receive(monitor, launch.vm, &receive, address, err))
         return finish(&launch, err->code, NULL);
     *reply = json_pack("{so}", "address", printable_json(address));

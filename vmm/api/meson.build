@@ -7,6 +7,7 @@ program_sources += files(
   'route_devices.c',
   'route_jobs.c',
   'route_memory.c',
+  'route_mmds.c',
   'route_setup.c',
   'route_vm.c',
   'routes.c',

@@ -1,6 +1,6 @@
 #include "vmm/api/monitor.h"
 
-#include "vmm/api/schema.h"
+#include "vmm/api/settings.h"
 #include "vmm/api/sockets.h"
 #include "vmm/api/support.h"
 
@@ -25,6 +25,7 @@ int monitor_init(struct monitor *monitor, const char *id, struct vmm_error *err)
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .metrics_fd = -1,
         .serial_fd = -1,
+        .early_vsock = -1,
         .ended = PTHREAD_COND_INITIALIZER,
     };
     return monitor->wake_fd < 0 ? fail_errno(err, "cannot make an eventfd") : 0;
@@ -33,7 +34,10 @@ int monitor_init(struct monitor *monitor, const char *id, struct vmm_error *err)
 void monitor_destroy(struct monitor *monitor)
 {
     vmm_destroy(monitor->vm);
-    migration_release(monitor->migration);
+    for (int i = 0; i < JOB_CLASSES; i++)
+        kept_job_release(monitor->jobs[i]);
+    settings_hold_vsock(monitor, NULL, NULL);
+    json_decref(monitor->mmds);
     json_decref(monitor->settings);
     json_decref(monitor->flushed);
     json_decref(monitor->ending);
@@ -98,23 +102,24 @@ json_t *monitor_await_ending(struct monitor *monitor, int seconds)
     return ending;
 }
 
-struct migration *monitor_set_migration(struct monitor *monitor, struct vmm_job *job, bool incoming)
+struct kept_job *monitor_keep_job(struct monitor *monitor, enum job_class class,
+                                  struct vmm_job *job, const char *kind)
 {
-    struct migration *migration = malloc(sizeof(*migration));
+    struct kept_job *kept = malloc(sizeof(*kept));
 
-    if (!migration) {
+    if (!kept) {
         vmm_job_free(job);
         return NULL;
     }
-    *migration = (struct migration){.job = job, .incoming = incoming, .references = 2};
+    *kept = (struct kept_job){.job = job, .kind = kind, .references = 2};
 
     pthread_mutex_lock(&monitor->lock);
-    struct migration *previous = monitor->migration;
-    monitor->migration = migration;
+    struct kept_job *previous = monitor->jobs[class];
+    monitor->jobs[class] = kept;
     pthread_mutex_unlock(&monitor->lock);
 
-    migration_release(previous);
-    return migration;
+    kept_job_release(previous);
+    return kept;
 }
 
 int monitor_receive(struct monitor *monitor, struct vmm *vm, const struct vmm_receive *options,
@@ -128,26 +133,26 @@ int monitor_receive(struct monitor *monitor, struct vmm *vm, const struct vmm_re
         vmm_job_free(job);
         return err->code;
     }
-    migration_release(monitor_set_migration(monitor, job, true));
+    kept_job_release(monitor_keep_job(monitor, JOB_MIGRATION, job, "incoming"));
     if (!strncmp(address, "unix:", strlen("unix:")))
         sockets_own(address + strlen("unix:"));
     return 0;
 }
 
-struct migration *monitor_get_migration(struct monitor *monitor)
+struct kept_job *monitor_get_job(struct monitor *monitor, enum job_class class)
 {
     pthread_mutex_lock(&monitor->lock);
-    struct migration *migration = monitor->migration;
-    if (migration)
-        migration->references++;
+    struct kept_job *kept = monitor->jobs[class];
+    if (kept)
+        kept->references++;
     pthread_mutex_unlock(&monitor->lock);
-    return migration;
+    return kept;
 }
 
-void migration_release(struct migration *migration)
+void kept_job_release(struct kept_job *kept)
 {
-    if (migration && atomic_fetch_sub(&migration->references, 1) == 1) {
-        vmm_job_free(migration->job);
-        free(migration);
+    if (kept && atomic_fetch_sub(&kept->references, 1) == 1) {
+        vmm_job_free(kept->job);
+        free(kept);
     }
 }

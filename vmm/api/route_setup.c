@@ -5,9 +5,6 @@
 
 #include <errno.h>
 
-/* Clients choose their requests by this, so it names the release whose API this one follows. */
-#define FIRECRACKER_API_VERSION "1.16.0"
-
 static ROUTE_HANDLER(get_version)
 {
     request->reply = json_pack("{ss ss}", "firecracker_version", FIRECRACKER_API_VERSION,
@@ -34,7 +31,9 @@ static json_t *report_section(struct request *request)
 static ROUTE_HANDLER(get_section)
 {
     request->reply = report_section(request);
-    return request->reply ? 0 : fail(err, -ENODEV, "the VM has no %s", request->route->path + 1);
+    return json_is_object(request->reply)
+               ? 0
+               : fail(err, -ENODEV, "the VM has no %s", request->route->path + 1);
 }
 
 static ROUTE_HANDLER(put_section)
@@ -136,6 +135,7 @@ const struct route setup_routes[] = {
     {"GET", "/machine-config", get_section, ANY_TIME, NULL},
     {"PUT", "/machine-config", put_section, BEFORE_START, machine_fields},
     {"PATCH", "/machine-config", patch_machine, BEFORE_START, machine_patch_fields},
+    {"PUT", "/cpu-config", put_section, BEFORE_START, cpu_config_fields},
     {"PUT", "/boot-source", put_section, BEFORE_START, boot_source_fields},
     {"PUT", "/drives/*", put_drive, BEFORE_START, drive_fields},
     {"PUT", "/network-interfaces/*", put_interface, BEFORE_START, interface_fields},

@@ -13,11 +13,13 @@ static ROUTE_HANDLER(describe)
 {
     enum vmm_state state = request->vm ? vmm_get_state(request->vm) : VMM_STATE_EMPTY;
     const char *word = state == VMM_STATE_RUNNING ? "Running" : "Paused";
+    bool poses = request->monitor->is_firecracker;
 
     if (state == VMM_STATE_EMPTY || state == VMM_STATE_INCOMING)
         word = "Not started";
     request->reply = json_pack("{so ss ss ss}", "id", printable_json(request->monitor->id), "state",
-                               word, "vmm_version", vmm_version(), "app_name", "vmm");
+                               word, "vmm_version", poses ? FIRECRACKER_API_VERSION : vmm_version(),
+                               "app_name", poses ? "Firecracker" : "vmm");
     return 0;
 }
 
@@ -77,6 +79,14 @@ void append_device(void *list, const struct vmm_device_info *device)
     if (device->kind == VMM_DEVICE_DISK) {
         put_json(entry, "read_only", json_boolean(device->read_only));
         put_number(entry, "capacity_bytes", device->capacity_bytes);
+        if (device->format == VMM_DISK_QCOW2)
+            put_json(entry, "format", json_string("qcow2"));
+        if (device->overlay)
+            put_json(entry, "overlay", printable_json(device->overlay));
+        if (device->cow)
+            put_json(entry, "cow", json_true());
+        if (device->included)
+            put_json(entry, "included", json_true());
     }
     if (device->kind == VMM_DEVICE_NET)
         put_json(entry, "mac", printable_json(device->mac));
@@ -131,7 +141,7 @@ json_t *stats_report(struct monitor *monitor, struct vmm_error *err)
         json_pack("{so si ss ss?}", "name", printable_json(monitor->id), "pid", getpid(), "state",
                   vmm_state_name(stats.state), "backend", backends[stats.backend]);
     json_t *vcpus = json_array(), *devices = json_array();
-    struct migration *migration = monitor_get_migration(monitor);
+    struct kept_job *migration = monitor_get_job(monitor, JOB_MIGRATION);
 
     put_number(report, "memory_bytes", stats.memory_bytes);
     put_number(report, "resident_bytes", stats.resident_bytes);
@@ -150,7 +160,7 @@ json_t *stats_report(struct monitor *monitor, struct vmm_error *err)
         vmm_list_devices(vm, append_device, devices, NULL);
     put_json(report, "devices", devices);
     put_json(report, "migration", migration ? migration_report(migration) : json_null());
-    migration_release(migration);
+    kept_job_release(migration);
     if (!report)
         fail(err, -ENOMEM, "out of memory");
     return report;

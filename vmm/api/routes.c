@@ -10,12 +10,16 @@
 #define LONGEST_PATH 256
 
 const struct route *const route_tables[] = {
-    vm_routes, job_routes, setup_routes, device_routes, memory_routes, NULL,
+    vm_routes, job_routes, setup_routes, device_routes, memory_routes, mmds_routes, NULL,
 };
 
+const struct field any_json[] = {{0}};
+
 const struct lacking_route lacking_routes[] = {
-    {"/mmds", LACKING_MMDS},       {"/cpu-config", LACKING_TEMPLATES},    {"/pmem", LACKING_PMEM},
-    {"/hotplug", LACKING_HOTPLUG}, {"/balloon/hinting", LACKING_HINTING}, {0},
+    {"/pmem", LACKING_PMEM},
+    {"/hotplug", LACKING_HOTPLUG},
+    {"/balloon/hinting", LACKING_HINTING},
+    {0},
 };
 
 static int refuse_lacking(const char *path, struct vmm_error *err)
@@ -101,9 +105,13 @@ static int read_body(struct request *request, const struct route *route, const c
 {
     static const struct field nothing[] = {{0}};
 
-    request->body = length ? schema_parse(body, length, "the body", err) : json_object();
+    bool parsed = length || route->fields == any_json;
+
+    request->body = parsed ? schema_parse(body, length, "the body", err) : json_object();
     if (!request->body)
-        return length ? err->code : fail_errno(err, "cannot read the body");
+        return parsed ? err->code : fail_errno(err, "cannot read the body");
+    if (route->fields == any_json)
+        return 0;
     if (route->fields && !strcmp(route->method, "GET"))
         add_query(request->body, request->query);
     return schema_check(request->body, route->fields ? route->fields : nothing, err);
@@ -117,6 +125,8 @@ int request_run(struct request *request, const struct route *route, struct vmm_e
     if (route->time == BEFORE_START)
         pthread_mutex_lock(&monitor->start_lock);
     request->vm = monitor->vm;
+    if (monitor->admit && request->body && route->time == AFTER_START)
+        monitor->admit(request->client_fd, request->body);
     /* Firecracker's clients match these two messages. */
     if (route->time == BEFORE_START && request->vm)
         result = fail(err, -EBUSY,

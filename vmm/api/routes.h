@@ -8,12 +8,12 @@
 #include "vmm/api/schema.h"
 #include "vmm/api/support.h"
 
-#define JSON_FORMAT    JSON_REAL_PRECISION(12)
+#define JSON_FORMAT    JSON_REAL_PRECISION(15)
 #define MAX_HEAT_CELLS 16384
 
 struct request {
     struct monitor *monitor;
-    int client_fd; /* only to notice that the client has gone */
+    int client_fd; /* to notice that the client has gone, and to show who it is */
     json_t *query; /* the URL's arguments, as texts; may be NULL */
     const struct route *route;
     struct vmm *vm;  /* NULL while there is none */
@@ -40,6 +40,9 @@ enum route_time {
     AFTER_START,  /* request->vm is set */
 };
 
+/* In place of fields: a body of any shape. */
+extern const struct field any_json[];
+
 /* A table of routes ends with a zeroed one. */
 struct route {
     const char *method, *path;
@@ -54,7 +57,7 @@ extern const struct lacking_route {
 } lacking_routes[];
 
 extern const struct route vm_routes[], job_routes[], setup_routes[], device_routes[],
-    memory_routes[];
+    memory_routes[], mmds_routes[];
 
 /* All of them, and then NULL. */
 extern const struct route *const route_tables[];
@@ -78,7 +81,7 @@ void request_free(struct request *request);
 void append_device(void *list, const struct vmm_device_info *device);
 
 /* Progress so far, or the result. */
-json_t *migration_report(const struct migration *migration);
+json_t *migration_report(const struct kept_job *migration);
 
 /* The body of GET /stats, or NULL after an error. */
 json_t *stats_report(struct monitor *monitor, struct vmm_error *err);

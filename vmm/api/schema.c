@@ -181,6 +181,11 @@ static int check_value(json_t *value, const struct field *field, const char *pat
         return check_object(value, field->fields, path, err);
     case FIELD_LABELS:
         return holds_texts(value) ? 0 : fail(err, -EINVAL, "%s must be an object of strings", path);
+    case FIELD_TEXTS:
+        for (size_t i = 0; i < json_array_size(value); i++)
+            if (!json_is_string(json_array_get(value, i)))
+                return fail(err, -EINVAL, "each of %s must be a string", path);
+        return json_is_array(value) ? 0 : fail(err, -EINVAL, "%s must be a list", path);
     case FIELD_LIST:
         return check_list(value, field, path, err);
     case FIELD_LACKING:
@@ -205,10 +210,17 @@ static int check_keys(json_t *object, const struct field *fields, const char *pa
             continue;
         for (field = fields; field->name; field++)
             suggestion_offer(&suggestion, field->name);
-        return fail(err, -EINVAL, "unknown field '%.100s'%s%s%s", suggestion.typed,
-                    *path ? " in " : "", path, suggestion_text(&suggestion, ""));
+        fail(err, -EINVAL, "unknown field '%.100s'%s%s%s", suggestion.typed, *path ? " in " : "",
+             path, suggestion_text(&suggestion, ""));
+        json_object_del(object, suggestion.typed);
+        return err->code;
     }
     return 0;
+}
+
+int schema_drop_unknown(json_t *object, const struct field *fields, struct vmm_error *err)
+{
+    return check_keys(object, fields, "", err);
 }
 
 /* A division in a script gives 512.0 for 512. Beyond 2^53 that could be another number. */
@@ -234,7 +246,9 @@ static int check_object(json_t *object, const struct field *fields, const char *
         make_whole(object, field->name);
 
         json_t *value = json_object_get(object, field->name);
-        bool given = value && !json_is_null(value);
+        /* Generated clients send "" for a choice that was not made. */
+        bool given =
+            value && !json_is_null(value) && !(field->choices && text_is(object, field->name, ""));
 
         snprintf(inner, sizeof(inner), "%.128s%s%s", path, *path ? "." : "", field->name);
         if (!given && field->required)

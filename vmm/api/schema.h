@@ -12,6 +12,7 @@ enum field_type {
     FIELD_NUMBER, /* whole */
     FIELD_OBJECT,
     FIELD_LABELS,  /* an object of any texts */
+    FIELD_TEXTS,   /* a list of them */
     FIELD_LIST,    /* of objects */
     FIELD_LACKING, /* known from Firecracker; refused unless it is false, empty or "None" */
 };
@@ -32,6 +33,9 @@ json_t *schema_parse(const char *text, size_t length, const char *what, struct v
 
 /* Checks an object and all below it. A null counts as absent, and is removed. */
 int schema_check(json_t *object, const struct field *fields, struct vmm_error *err);
+
+/* Removes the first key that is not among `fields`, and fails to say which. 0 if there is none. */
+int schema_drop_unknown(json_t *object, const struct field *fields, struct vmm_error *err);
 
 /* Refuses a feature by its name. */
 int schema_refuse(const char *feature, struct vmm_error *err);

@@ -1,8 +1,10 @@
 #include "vmm/api/settings.h"
 
+#include "vmm/api/sockets.h"
 #include "vmm/api/support.h"
 #include "vmm/common/gunzip.h"
 
+#include <arpa/inet.h>
 #include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -10,6 +12,9 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#define MAX_BOOT_ARGS_BYTES 2047
+#define MAX_WARNINGS        16
 
 json_t *settings_copy(struct monitor *monitor)
 {
@@ -72,9 +77,25 @@ static void add_defaults(json_t *value, json_t *defaults)
 SECTION(put_boot_source)
 {
     drop_if_empty(value, "initrd_path");
+    if (json_string_length(json_object_get(value, "boot_args")) > MAX_BOOT_ARGS_BYTES)
+        return fail(err, -E2BIG, "boot_args may have at most %d bytes", MAX_BOOT_ARGS_BYTES);
     if (check_file(value, "kernel_image_path", R_OK, err))
         return err->code;
     return check_file(value, "initrd_path", R_OK, err);
+}
+
+static int check_balloon(const json_t *balloon, const json_t *machine, struct vmm_error *err)
+{
+    uint64_t memory_mib = machine ? get_number(machine, "mem_size_mib") : DEFAULT_MEMORY_MIB;
+
+    if (get_number(balloon, "amount_mib") > memory_mib)
+        return fail(err, -EINVAL, "the balloon's amount_mib would be more than mem_size_mib");
+    return 0;
+}
+
+SECTION(put_balloon)
+{
+    return check_balloon(value, json_object_get(monitor->settings, "machine-config"), err);
 }
 
 SECTION(put_machine)
@@ -85,7 +106,9 @@ SECTION(put_machine)
         return fail(err, -EINVAL, "with smt, vcpu_count must be 1 or an even number");
     if (text_is(value, "huge_pages", "2M") && get_number(value, "mem_size_mib") % 2)
         return fail(err, -EINVAL, "with 2M huge_pages, mem_size_mib must be an even number");
-    return 0;
+    if (text_is(value, "cpu_template", "V1N1"))
+        return schema_refuse("the CPU template V1N1 (use 'vmm run --cpu-baseline')", err);
+    return check_balloon(json_object_get(monitor->settings, "balloon"), value, err);
 }
 
 SECTION(put_drive)
@@ -136,6 +159,51 @@ SECTION(put_interface)
                         get_text(other, "iface_id"), unique[i]);
     }
     return 0;
+}
+
+SECTION(put_mmds)
+{
+    const json_t *ids = json_object_get(value, "network_interfaces");
+    struct in_addr address;
+
+    drop_if_empty(value, "ipv4_address");
+    add_defaults(value, json_pack("{ss ss sb}", "version", "V1", "ipv4_address", "169.254.169.254",
+                                  "imds_compat", false));
+    if (!inet_pton(AF_INET, get_text(value, "ipv4_address"), &address) ||
+        ntohl(address.s_addr) >> 16 != 0xa9fe || (ntohl(address.s_addr) >> 8 & 0xff) % 0xff == 0)
+        return fail(err, -EINVAL, "ipv4_address must be from 169.254.1.0 to 169.254.254.255");
+    if (!json_array_size(ids))
+        return fail(err, -EINVAL, "network_interfaces must name at least one");
+    for (size_t i = 0; i < json_array_size(ids); i++) {
+        const char *id = json_string_value(json_array_get(ids, i));
+
+        if (!find_entry(json_object_get(monitor->settings, "network-interfaces"), "iface_id", id))
+            return fail(err, -ENODEV, "there is no network interface '%.100s'; put it first", id);
+    }
+    return 0;
+}
+
+int settings_hold_vsock(struct monitor *monitor, const char *path, struct vmm_error *err)
+{
+    const char *held = get_text(json_object_get(monitor->settings, "vsock"), "uds_path");
+    int fd = path ? socket_listen(path) : -1;
+
+    /* Its listener may be a migration's source, which will give it up. */
+    if (path && fd < 0 && fd != -EADDRINUSE)
+        return fail(err, fd, "uds_path: cannot listen on %s: %s", path, strerror(-fd));
+    if (path && held && fd == -EADDRINUSE && !strcmp(path, held))
+        return 0;
+    if (monitor->early_vsock >= 0) {
+        close(monitor->early_vsock);
+        socket_remove_if_stale(held);
+    }
+    monitor->early_vsock = fd < 0 ? -1 : fd;
+    return 0;
+}
+
+SECTION(put_vsock)
+{
+    return settings_hold_vsock(monitor, get_text(value, "uds_path"), err);
 }
 
 SECTION(put_logger)
@@ -189,6 +257,9 @@ static const struct section {
     {"machine-config", put_machine, NULL, 0},
     {"drives", put_drive, "drive_id", VMM_MAX_DISKS},
     {"network-interfaces", put_interface, "iface_id", VMM_MAX_NETS},
+    {"balloon", put_balloon, NULL, 0},
+    {"vsock", put_vsock, NULL, 0},
+    {"mmds-config", put_mmds, NULL, 0},
     {"logger", put_logger, NULL, 0},
     {"metrics", put_metrics, NULL, 0},
     {"serial", put_serial, NULL, 0},
@@ -262,13 +333,15 @@ static int put_list(struct monitor *monitor, const char *name, const json_t *lis
     return 0;
 }
 
-int settings_load_text(struct monitor *monitor, const char *text, size_t length, const char *name,
-                       struct vmm_error *err)
+/* Takes over `config`. As with Firecracker, a key at the top that means nothing is no error. */
+static int load(struct monitor *monitor, json_t *config, const char *name, struct vmm_error *err)
 {
-    json_t *config = schema_parse(text, length, name, err);
-
-    if (!config)
-        return err->code;
+    for (int i = 0; i < MAX_WARNINGS && json_object_get(config, "boot-source") &&
+                    schema_drop_unknown(config, config_fields, err);
+         i++) {
+        fail(err, 0, "%s: ignoring the %s", name, err->message);
+        logger_write(&monitor->logger, VMM_LOG_WARNING, err->message);
+    }
 
     int result = schema_check(config, config_fields, err);
 
@@ -282,6 +355,14 @@ int settings_load_text(struct monitor *monitor, const char *text, size_t length,
     }
     json_decref(config);
     return result ? fail(err, result, "%s: %s", name, err->message) : 0;
+}
+
+int settings_load_text(struct monitor *monitor, const char *text, size_t length, const char *name,
+                       struct vmm_error *err)
+{
+    json_t *config = schema_parse(text, length, name, err);
+
+    return config ? load(monitor, config, name, err) : err->code;
 }
 
 struct config_text {
@@ -300,25 +381,35 @@ static int append_text(void *opaque, const void *piece, size_t length)
     return 0;
 }
 
-int settings_load_file(struct monitor *monitor, const char *path, struct vmm_error *err)
+json_t *settings_read_file(const char *what, const char *path, struct vmm_error *err)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC);
+    json_t *value = NULL;
 
-    if (fd < 0)
-        return fail_errno(err, "cannot open the config file %s", path);
+    if (fd < 0) {
+        fail_errno(err, "cannot open the %s %s", what, path);
+        return NULL;
+    }
 
     struct config_text *text = calloc(1, sizeof(*text));
     int result = text ? gunzip(fd, append_text, text) : -ENOMEM;
 
     if (result == -ENODATA || result == -EBADMSG)
-        result = fail(err, -EINVAL, "the config file %s is a damaged gzip file", path);
+        fail(err, -EINVAL, "the %s %s is a damaged gzip file", what, path);
     else if (result == -E2BIG)
-        result = fail(err, result, "the config file %s is larger than the limit of 1 MiB", path);
+        fail(err, result, "the %s %s is larger than the limit of 1 MiB", what, path);
     else if (result)
-        result = fail(err, result, "cannot read the config file %s: %s", path, strerror(-result));
+        fail(err, result, "cannot read the %s %s: %s", what, path, strerror(-result));
     else
-        result = settings_load_text(monitor, text->bytes, text->length, path, err);
+        value = schema_parse(text->bytes, text->length, path, err);
     close(fd);
     free(text);
-    return result;
+    return value;
+}
+
+int settings_load_file(struct monitor *monitor, const char *path, struct vmm_error *err)
+{
+    json_t *config = settings_read_file("config file", path, err);
+
+    return config ? load(monitor, config, path, err) : err->code;
 }

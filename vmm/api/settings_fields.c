@@ -33,7 +33,7 @@ const struct field machine_fields[] = {
     {.name = "smt", .type = FIELD_BOOL},
     {.name = "track_dirty_pages", .type = FIELD_BOOL},
     {.name = "huge_pages", .type = FIELD_TEXT, .choices = "None|Transparent|2M"},
-    {.name = "cpu_template", .type = FIELD_LACKING, .feature = LACKING_TEMPLATES},
+    {.name = "cpu_template", .type = FIELD_TEXT, .choices = CPU_TEMPLATES},
     {0},
 };
 
@@ -43,7 +43,7 @@ const struct field machine_patch_fields[] = {
     {.name = "smt", .type = FIELD_BOOL},
     {.name = "track_dirty_pages", .type = FIELD_BOOL},
     {.name = "huge_pages", .type = FIELD_TEXT, .choices = "None|Transparent|2M"},
-    {.name = "cpu_template", .type = FIELD_LACKING, .feature = LACKING_TEMPLATES},
+    {.name = "cpu_template", .type = FIELD_TEXT, .choices = CPU_TEMPLATES},
     {0},
 };
 
@@ -75,7 +75,9 @@ const struct field interface_fields[] = {
     {.name = "rx_rate_limiter", .type = FIELD_OBJECT, .fields = limiter_fields},
     {.name = "tx_rate_limiter", .type = FIELD_OBJECT, .fields = limiter_fields},
     {.name = "mtu", .type = FIELD_LACKING, .feature = "advertising an MTU (set it in the guest)"},
-    {.name = "allow_mmds_requests", .type = FIELD_LACKING, .feature = LACKING_MMDS},
+    {.name = "allow_mmds_requests",
+     .type = FIELD_LACKING,
+     .feature = "this way to MMDS, which Firecracker has dropped too (use /mmds/config)"},
     {0},
 };
 
@@ -94,7 +96,7 @@ const struct field vsock_fields[] = {
 };
 
 const struct field entropy_fields[] = {
-    {.name = "rate_limiter", .type = FIELD_LACKING, .feature = "a rate limit on entropy"},
+    {.name = "rate_limiter", .type = FIELD_OBJECT, .fields = limiter_fields},
     {0},
 };
 
@@ -142,6 +144,25 @@ const struct field serial_fields[] = {
     {0},
 };
 
+const struct field mmds_fields[] = {
+    {.name = "network_interfaces", .type = FIELD_TEXTS, .required = true},
+    {.name = "version", .type = FIELD_TEXT, .choices = "V1|V2"},
+    {.name = "ipv4_address", .type = FIELD_TEXT},
+    {.name = "imds_compat", .type = FIELD_BOOL},
+    {0},
+};
+
+#define CUSTOM "custom CPU templates (use cpu_template, or 'vmm run --cpu-baseline')"
+
+const struct field cpu_config_fields[] = {
+    {.name = "kvm_capabilities", .type = FIELD_LACKING, .feature = CUSTOM},
+    {.name = "cpuid_modifiers", .type = FIELD_LACKING, .feature = CUSTOM},
+    {.name = "msr_modifiers", .type = FIELD_LACKING, .feature = CUSTOM},
+    {.name = "reg_modifiers", .type = FIELD_LACKING, .feature = CUSTOM},
+    {.name = "vcpu_features", .type = FIELD_LACKING, .feature = CUSTOM},
+    {0},
+};
+
 /* Sections are applied in this order. */
 const struct field config_fields[] = {
     {.name = "logger", .type = FIELD_OBJECT, .fields = logger_fields},
@@ -157,8 +178,8 @@ const struct field config_fields[] = {
     {.name = "entropy", .type = FIELD_OBJECT, .fields = entropy_fields},
     {.name = "balloon", .type = FIELD_OBJECT, .fields = balloon_fields},
     {.name = "serial", .type = FIELD_OBJECT, .fields = serial_fields},
-    {.name = "cpu-config", .type = FIELD_LACKING, .feature = LACKING_TEMPLATES},
-    {.name = "mmds-config", .type = FIELD_LACKING, .feature = LACKING_MMDS},
+    {.name = "cpu-config", .type = FIELD_LACKING, .feature = CUSTOM},
+    {.name = "mmds-config", .type = FIELD_OBJECT, .fields = mmds_fields},
     {.name = "pmem", .type = FIELD_LACKING, .feature = LACKING_PMEM},
     {.name = "memory-hotplug", .type = FIELD_LACKING, .feature = LACKING_HOTPLUG},
     {0},

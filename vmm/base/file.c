@@ -57,6 +57,18 @@ int pwrite_all(int fd, const void *buffer, size_t length, uint64_t offset)
     return transfer(fd, (void *)buffer, length, (off_t)offset, true);
 }
 
+int pwrite_zeros(int fd, uint64_t length, uint64_t offset)
+{
+    static const uint8_t zeros[4 * KIB];
+    int ret = 0;
+
+    if (!fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)length))
+        return 0;
+    for (uint64_t done = 0; !ret && done < length; done += sizeof(zeros))
+        ret = pwrite_all(fd, zeros, min_u64(sizeof(zeros), length - done), offset + done);
+    return ret;
+}
+
 int read_text_file(const char *path, char *buffer, size_t capacity)
 {
     int fd = host_open_path(path, O_RDONLY);

@@ -11,6 +11,9 @@ int pread_exact(int fd, void *buffer, size_t length, uint64_t offset);
 int write_all(int fd, const void *buffer, size_t length);
 int pwrite_all(int fd, const void *buffer, size_t length, uint64_t offset);
 
+/* Frees the range of a file where it can. The range must lie within the file. */
+int pwrite_zeros(int fd, uint64_t length, uint64_t offset);
+
 /* Reads up to capacity - 1 bytes of a file such as those in /proc, and ends them with a NUL. */
 int read_text_file(const char *path, char *buffer, size_t capacity);
 

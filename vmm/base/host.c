@@ -1,11 +1,13 @@
 #include "vmm/base/host.h"
 
 #include <fcntl.h>
+#include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "vmm/base/file.h"
 #include "vmm/base/util.h"
@@ -33,6 +35,48 @@ int host_open(enum host_resource resource)
     };
 
     return host_open_path(resources[resource].path, resources[resource].flags);
+}
+
+uint64_t host_nonce(void)
+{
+    uint64_t nonce;
+
+    return random_bytes(&nonce, sizeof(nonce)) ? realtime_ns() : nonce;
+}
+
+int host_open_temporary(const char *folder)
+{
+    int fd = host_open_path(folder, O_TMPFILE | O_EXCL | O_RDWR);
+    char path[PATH_MAX];
+
+    if (fd >= 0 || errno != EOPNOTSUPP)
+        return fd;
+    snprintf(path, sizeof(path), "%s/.vmm-%016" PRIx64 ".tmp", folder, host_nonce());
+    fd = host_open_path(path, O_CREAT | O_EXCL | O_RDWR);
+    if (fd >= 0)
+        unlink(path);
+    return fd;
+}
+
+int host_reopen(int fd, int flags)
+{
+    char path[32];
+
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+    return host_open_path(path, flags);
+}
+
+int host_make_folders(const char *path)
+{
+    char part[PATH_MAX];
+
+    for (const char *end = path; *end;) {
+        end = strchrnul(end + 1, '/');
+        snprintf(part, sizeof(part), "%.*s", (int)(end - path), path);
+        if (mkdir(part, 0700) && access(part, F_OK))
+            return -1;
+    }
+    return 0;
 }
 
 int host_open_regular(const char *path, uint64_t *size_bytes, struct vmm_error *err)

@@ -58,6 +58,7 @@ size_t host_page_bytes(void);
 void *reserve_memory(size_t bytes);
 
 uint64_t monotonic_ns(void);
+uint64_t boottime_ns(void); /* goes on while the host sleeps */
 uint64_t realtime_ns(void);
 
 /* Zero if `then_ns` came from a clock that is ahead of this host's. */

@@ -3,8 +3,10 @@
 #include "vmm/cli/host.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define BOOT(member) offsetof(struct host_options, guest.member)
@@ -38,22 +40,34 @@ void boot_check(const struct command *command, struct boot_options *options)
     options->own_kernel = boot->kernel;
 }
 
-int boot_find_kernel(struct boot_options *options, struct vmm_error *err)
+void boot_default_folder(char folder[PATH_MAX])
 {
-    const char *chosen = getenv("VMM_GUEST_DIR"), *data = getenv("XDG_DATA_HOME");
-    const char *home = getenv("HOME");
-    char folder[PATH_MAX - sizeof("/kernel")];
+    const char *chosen = getenv("VMM_GUEST_DIR");
 
-    if (options->boot.kernel || options->boot.builtin)
-        return 0;
     if (chosen && *chosen)
-        snprintf(folder, sizeof(folder), "%s", chosen);
-    else if (data && *data)
-        snprintf(folder, sizeof(folder), "%s/vmm", data);
+        snprintf(folder, PATH_MAX, "%s", chosen);
     else
-        snprintf(folder, sizeof(folder), "%s/.local/share/vmm", home ? home : "");
-    snprintf(options->kernel, sizeof(options->kernel), "%s/kernel", folder);
-    snprintf(options->initrd, sizeof(options->initrd), "%s/initrd", folder);
+        data_folder("", folder);
+}
+
+/* The mark's name sorts first in the archive. */
+bool boot_knows_images(const char *initrd)
+{
+    static const char mark[] = ".+images";
+    char start[512];
+    int fd = open(initrd, O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd < 0 ? -1 : read(fd, start, sizeof(start));
+
+    if (fd >= 0)
+        close(fd);
+    return length > 0 && memmem(start, (size_t)length, mark, sizeof(mark));
+}
+
+int boot_take_guest(struct boot_options *options, const char *folder, struct vmm_error *err)
+{
+    if (snprintf(options->kernel, sizeof(options->kernel), "%s/kernel", folder) >= PATH_MAX ||
+        snprintf(options->initrd, sizeof(options->initrd), "%s/initrd", folder) >= PATH_MAX)
+        return fail(err, -ENAMETOOLONG, "the path of the default guest is too long");
 
     options->boot.kernel = options->kernel;
     options->boot.vsock = true;
@@ -67,6 +81,16 @@ int boot_find_kernel(struct boot_options *options, struct vmm_error *err)
     return 0;
 }
 
+int boot_find_kernel(struct boot_options *options, struct vmm_error *err)
+{
+    char folder[PATH_MAX];
+
+    if (options->boot.kernel || options->boot.builtin)
+        return 0;
+    boot_default_folder(folder);
+    return boot_take_guest(options, folder, err);
+}
+
 /* Unless told otherwise, a user's own kernel takes its root from the first disk. */
 int boot_make_cmdline(struct boot_options *options, const struct vmm_disk *root,
                       struct vmm_error *err)
@@ -78,10 +102,15 @@ int boot_make_cmdline(struct boot_options *options, const struct vmm_disk *root,
     /* Each byte of the kernel's log is an exit, and together they are much of a boot. */
     if (!given && !options->own_kernel && !options->boot.builtin)
         extra = " quiet";
-    if (options->cmdline || (!*extra && !append))
+
+    /* For the default guest's init. */
+    const char *net = options->has_user_net && !options->boot.builtin ? " VMM_NET=1" : "";
+    const char *image = options->has_image ? " VMM_IMAGE=1" : "";
+
+    if (options->cmdline || (!*extra && !*net && !*image && !append))
         return 0;
-    if (asprintf(&options->cmdline, "%s%s%s%s", given ? given : vmm_default_cmdline(), extra,
-                 append ? " " : "", append ? append : "") < 0)
+    if (asprintf(&options->cmdline, "%s%s%s%s%s%s", given ? given : vmm_default_cmdline(), extra,
+                 net, image, append ? " " : "", append ? append : "") < 0)
         return fail_errno(err, "cannot make the command line");
     options->boot.cmdline = options->cmdline;
     return 0;

@@ -1,6 +1,7 @@
 #include "vmm/cli/client.h"
 
 #include "vmm/api/sockets.h"
+#include "vmm/cli/porter.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -22,7 +23,7 @@ struct answer {
     int passed_fd;
 };
 
-int client_connect(const char *vm, struct vmm_error *err)
+static int reach(const char *vm, int flags, struct vmm_error *err)
 {
     bool named = !strchr(vm, '/');
     char path[PATH_MAX];
@@ -30,7 +31,7 @@ int client_connect(const char *vm, struct vmm_error *err)
     if (named && sockets_path_of(vm, false, path, err))
         return err->code;
 
-    int fd = socket_connect(named ? path : vm, 0);
+    int fd = socket_connect(named ? path : vm, flags);
 
     if (fd >= 0)
         return fd;
@@ -41,6 +42,11 @@ int client_connect(const char *vm, struct vmm_error *err)
     if (!access(vm, F_OK))
         return fail(err, fd, "there is no VM named '%s'; for the socket here, write ./%s", vm, vm);
     return fail(err, fd, "there is no VM named '%s'; 'vmm list' shows those that run", vm);
+}
+
+int client_connect(const char *vm, struct vmm_error *err)
+{
+    return reach(vm, SOCKET_MARKED, err);
 }
 
 pid_t client_peer(int connection)
@@ -88,6 +94,10 @@ int client_send(const char *vm, const char *method, const char *path, json_t *bo
         close(fd);
         fd = fail(err, -ETIMEDOUT, "the monitor has been stopped by a signal; use 'kill -CONT %d'",
                   monitor);
+    }
+    if (fd >= 0 && !porter_lend(monitor, body)) {
+        close(fd);
+        fd = reach(vm, 0, err);
     }
     if (fd >= 0 && send(fd, text, (size_t)length, MSG_NOSIGNAL) != length) {
         fail_errno(err, "cannot send a request to the VM %s", vm);
@@ -189,14 +199,25 @@ int client_call(const char *vm, const char *method, const char *path, json_t *bo
                           strcmp(method, "GET") ? -1 : CLIENT_PATIENCE_MS, reply, err);
 }
 
-int client_vsock_connect(const char *vm, uint32_t port, int timeout_ms, struct vmm_error *err)
+int client_call_for_fd(const char *vm, const char *path, json_t *body, struct vmm_error *err)
 {
-    json_t *body = json_pack("{sI si}", "port", (json_int_t)port, "timeout_ms", timeout_ms);
     int fd = -1;
 
-    if (receive(client_send(vm, "PUT", "/vsock/connect", body, err), -1, NULL, &fd, err))
+    if (receive(client_send(vm, "PUT", path, body, err), -1, NULL, &fd, err))
         return err->code;
     return fd >= 0 ? fd : fail(err, -EPROTO, "the monitor passed no connection");
+}
+
+int client_await_job(const char *vm, json_t **report, struct vmm_error *err)
+{
+    return client_receive(client_send(vm, "GET", "/job/wait", NULL, err), -1, report, err);
+}
+
+int client_vsock_connect(const char *vm, uint32_t port, int timeout_ms, struct vmm_error *err)
+{
+    return client_call_for_fd(
+        vm, "/vsock/connect",
+        json_pack("{sI si}", "port", (json_int_t)port, "timeout_ms", timeout_ms), err);
 }
 
 static int is_named_socket(const struct dirent *entry)
@@ -285,4 +306,24 @@ int put_path(json_t *body, const char *key, const char *prefix, const char *path
         return fail(err, -EILSEQ, "the path of %s is not UTF-8, which the control socket needs",
                     path);
     return 0;
+}
+
+/* A monitor gives up its socket last, so after this its name, disks and taps are free. */
+bool client_await_end(const char *vm, pid_t monitor)
+{
+    uint64_t deadline = now_ms() + END_PATIENCE_MS;
+    struct vmm_error ignored;
+    bool alive = true;
+
+    while (alive && now_ms() < deadline) {
+        int connection = client_connect(vm, &ignored);
+
+        if (connection < 0)
+            return true;
+        alive = client_peer(connection) == monitor;
+        if (alive)
+            poll(&(struct pollfd){.fd = connection, .events = POLLIN}, 1, END_PATIENCE_MS);
+        close(connection);
+    }
+    return !alive;
 }

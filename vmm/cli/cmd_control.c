@@ -1,5 +1,6 @@
 /* vmm list, stats, pause, resume, stop and wait. */
 #include "vmm/cli/client.h"
+#include "vmm/cli/detach.h"
 #include "vmm/cli/output.h"
 
 #include <errno.h>
@@ -9,8 +10,6 @@
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <unistd.h>
-
-#define END_PATIENCE_MS 30000
 
 static void print_list(const json_t *vms)
 {
@@ -161,26 +160,6 @@ const struct command resume_command = {
     .run = resume_vm,
 };
 
-/* A monitor gives up its socket last, so after this its name, disks and taps are free. */
-static bool await_end(const char *vm, pid_t monitor)
-{
-    uint64_t deadline = now_ms() + END_PATIENCE_MS;
-    struct vmm_error ignored;
-    bool alive = true;
-
-    while (alive && now_ms() < deadline) {
-        int connection = client_connect(vm, &ignored);
-
-        if (connection < 0)
-            return true;
-        alive = client_peer(connection) == monitor;
-        if (alive)
-            poll(&(struct pollfd){.fd = connection, .events = POLLIN}, 1, END_PATIENCE_MS);
-        close(connection);
-    }
-    return !alive;
-}
-
 struct stop_options {
     bool graceful, force;
 };
@@ -209,7 +188,7 @@ static int stop(int argc, char **argv)
 
     if (client_receive(connection, CLIENT_PATIENCE_MS, NULL, &err))
         return report_error(&err);
-    if (await_end(vm, monitor))
+    if (client_await_end(vm, monitor))
         return EXIT_SUCCESS;
     fail(&err, -ETIMEDOUT, "the VM is still there after %d s; %s", END_PATIENCE_MS / 1000,
          options.graceful ? "stop it without --graceful" : "kill its process");
@@ -226,6 +205,14 @@ const struct command stop_command = {
     .run = stop,
 };
 
+static json_t *recorded_ending(const char *vm)
+{
+    struct vmm_error ignored;
+    char path[PATH_MAX];
+
+    return detach_path(vm, ENDING_SUFFIX, path, &ignored) ? NULL : json_load_file(path, 0, NULL);
+}
+
 static int wait_for_end(int argc, char **argv)
 {
     bool json = false;
@@ -236,12 +223,14 @@ static int wait_for_end(int argc, char **argv)
     pid_t monitor = client_peer(connection);
     int result = client_receive(connection, -1, &ending, &err);
 
+    if (result && (ending = recorded_ending(vm)))
+        result = 0;
     if (result == -ECONNRESET)
         ending = json_pack("{ss si ss}", "reason", "error", "status", EXIT_FAILURE, "error",
                            "the monitor was killed, or has crashed");
     else if (result && report_error(&err))
         return EXIT_UNFINISHED;
-    await_end(vm, monitor);
+    client_await_end(vm, monitor);
     if (json)
         print_json(ending);
     else

@@ -1,5 +1,6 @@
 /* vmm with no command: Firecracker's flags, and a monitor that a config file or the API sets up. */
 #include "vmm/api/launch.h"
+#include "vmm/api/mmds.h"
 #include "vmm/api/sockets.h"
 #include "vmm/cli/foreground.h"
 
@@ -8,13 +9,14 @@
 #include <stdlib.h>
 #include <time.h>
 
-#define ANONYMOUS_ID "anonymous-instance"
+#define ANONYMOUS_ID   "anonymous-instance"
+#define DEFAULT_SOCKET "/run/firecracker.socket"
 
 struct firecracker_options {
     struct host_options host;
-    const char *id, *config_path, *log_path, *level, *metrics_path;
-    bool show_level, show_origin;
-    unsigned max_body_bytes;
+    const char *id, *config_path, *log_path, *level, *metrics_path, *mmds_path;
+    bool show_level, show_origin, boot_timer;
+    unsigned max_body_bytes, max_mmds_bytes;
     uint64_t start_us, start_cpu_us, parent_cpu_us;
 };
 
@@ -36,10 +38,8 @@ static FLAG_PARSER(set_microseconds)
         return schema_refuse(feature, err);                                                        \
     }
 
-REFUSAL(no_mmds, LACKING_MMDS)
 REFUSAL(no_pci, "PCI; its devices are virtio-mmio")
 REFUSAL(no_filters, "custom seccomp filters; its own are built in")
-REFUSAL(no_boot_timer, "the boot timer device")
 REFUSAL(no_modules, "filtering the log by module")
 REFUSAL(no_state_files, "Firecracker's state-file format; 'vmm inspect' describes its own")
 
@@ -61,16 +61,18 @@ static const struct flag firecracker_flags[] = {
      0},
     {"http-api-max-payload-size", "BYTES", flag_count, OPTION(max_body_bytes),
      "the largest request body (default 51200)", 0},
+    {"metadata", "FILE", flag_text, OPTION(mmds_path), "JSON for the metadata service", 0},
+    {"mmds-size-limit", "BYTES", flag_count, OPTION(max_mmds_bytes),
+     "the most metadata (default: the largest request body)", 0},
+    {"boot-timer", NULL, flag_set, OPTION(boot_timer), "log when the guest says that it has booted",
+     0},
     {"no-seccomp", NULL, flag_set, OPTION(host.no_sandbox), "do without the seccomp filters", 0},
     {"no-sandbox", NULL, flag_set, OPTION(host.no_sandbox), NULL, 0},
     {"start-time-us", "N", set_microseconds, OPTION(start_us), NULL, 0},
     {"start-time-cpu-us", "N", set_microseconds, OPTION(start_cpu_us), NULL, 0},
     {"parent-cpu-time-us", "N", set_microseconds, OPTION(parent_cpu_us), NULL, 0},
-    {"metadata", "FILE", no_mmds, 0, NULL, 0},
-    {"mmds-size-limit", "BYTES", no_mmds, 0, NULL, 0},
     {"enable-pci", NULL, no_pci, 0, NULL, 0},
     {"seccomp-filter", "FILE", no_filters, 0, NULL, 0},
-    {"boot-timer", NULL, no_boot_timer, 0, NULL, 0},
     {"module", "NAME", no_modules, 0, NULL, 0},
     {"snapshot-version", NULL, no_state_files, 0, NULL, 0},
     {"describe-snapshot", "FILE", no_state_files, 0, NULL, 0},
@@ -104,6 +106,9 @@ static int configure(struct monitor *monitor, const struct firecracker_options *
 {
     if (options->max_body_bytes)
         monitor->max_body_bytes = options->max_body_bytes;
+    monitor->max_mmds_bytes = options->max_mmds_bytes;
+    monitor->is_firecracker = named_firecracker();
+    monitor->boot_timer = options->boot_timer;
     monitor->startup_us = microseconds_since(CLOCK_MONOTONIC, options->start_us);
     monitor->startup_cpu_us = options->parent_cpu_us +
                               microseconds_since(CLOCK_PROCESS_CPUTIME_ID, options->start_cpu_us);
@@ -117,6 +122,8 @@ static int configure(struct monitor *monitor, const struct firecracker_options *
     if (options->metrics_path &&
         put_section(monitor, "metrics", json_pack("{ss}", "metrics_path", options->metrics_path),
                     err))
+        return err->code;
+    if (options->mmds_path && mmds_load_file(monitor, options->mmds_path, err))
         return err->code;
     if (options->config_path &&
         (settings_load_file(monitor, options->config_path, err) || launch_boot(monitor, err)))
@@ -133,6 +140,8 @@ static int firecracker(int argc, char **argv)
     parse_arguments(&firecracker_command, argc, argv, &options);
     if (host->no_api && !options.config_path)
         usage_error(&firecracker_command, "--no-api needs --config-file");
+    if (!host->socket_path && named_firecracker())
+        host->socket_path = DEFAULT_SOCKET;
     if (!host->socket_path && !options.id && !options.config_path)
         usage_error(NULL, "give a command first, such as 'run', or --api-sock PATH");
     if (options.id && sockets_check_name(options.id, &err))

@@ -19,7 +19,7 @@
 struct migrate_options {
     const char *mode, *key_file, *recover;
     uint64_t bandwidth_bytes, link_timeout_ms;
-    bool insecure, cancel, json;
+    bool insecure, disks, cancel, json;
 };
 
 #define OPTION(member) offsetof(struct migrate_options, member)
@@ -27,6 +27,8 @@ struct migrate_options {
 static const struct flag migrate_flags[] = {
     {"mode", "auto|postcopy|precopy", flag_word, OPTION(mode),
      "auto copies while that pays, then switches to postcopy", 0},
+    {"disks", NULL, flag_set, OPTION(disks), "take all disks along, for a target that shares none",
+     0},
     {"key", "FILE", flag_text, OPTION(key_file), "encrypt with a key from 'vmm keygen'", 0},
     {"insecure", NULL, flag_set, OPTION(insecure), "allow TCP without a key", 0},
     {"bandwidth", "SIZE", flag_size, OPTION(bandwidth_bytes), "send at most this much a second", 0},
@@ -79,6 +81,8 @@ static int ask(const char *vm, const char *address, const struct migrate_options
         put_number(body, "bandwidth_bytes", options->bandwidth_bytes);
         put_number(body, "link_timeout_ms", options->link_timeout_ms);
     }
+    if (address && options->disks)
+        put_json(body, "disks", json_true());
     return client_send(vm, address ? "PUT" : "PATCH", "/migration", body, err);
 }
 
@@ -132,11 +136,11 @@ static void print_summary(const json_t *report)
 }
 
 /* Scripts get the same keys from a migration that never began. */
-static json_t *failure_report(const struct vmm_error *err)
+static json_t *failed_migration(const struct vmm_error *err)
 {
-    return json_pack("{ss sf sf si si si si si so}", "status", "failed", "total_ms", 0.0,
-                     "downtime_ms", 0.0, "bytes", 0, "faults", 0, "fault_p50_us", 0, "fault_p99_us",
-                     0, "reconnects", 0, "error", printable_json(err->message));
+    return json_pack("{ss sf sf si si si si si si so}", "status", "failed", "total_ms", 0.0,
+                     "downtime_ms", 0.0, "bytes", 0, "disk_bytes", 0, "faults", 0, "fault_p50_us",
+                     0, "fault_p99_us", 0, "reconnects", 0, "error", printable_json(err->message));
 }
 
 static int migrate(int argc, char **argv)
@@ -154,7 +158,7 @@ static int migrate(int argc, char **argv)
     if (connection >= 0 && isatty(STDERR_FILENO))
         show_progress(vm, connection);
     if (client_receive(connection, -1, &report, &err))
-        report = failure_report(&err);
+        report = failed_migration(&err);
     if (options.json)
         print_json(report);
     if (strcmp(text_in(report, "status"), options.cancel ? "cancelled" : "completed") != 0) {
@@ -173,7 +177,7 @@ const struct command migrate_command = {
     .name = "migrate",
     .usage = "VM ADDRESS [OPTIONS] | VM --cancel | VM --recover ADDRESS",
     .summary = "Move a running VM to a 'vmm receive'",
-    .details = ADDRESS_HELP "\nIt returns when the target has all the memory. If you interrupt it, "
+    .details = ADDRESS_HELP "\nIt returns when the target has all of the VM. If you interrupt it, "
                             "the migration goes on.",
     .flags = migrate_flags,
     .min_operands = 1,

@@ -2,6 +2,7 @@
 #include "vmm/api/routes.h"
 #include "vmm/cli/client.h"
 #include "vmm/cli/output.h"
+#include "vmm/cli/store.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -10,8 +11,8 @@
 #include <time.h>
 
 struct snapshot_options {
-    const char *base, *memory_path;
-    bool pause, no_verify, json;
+    const char *base, *memory_path, *key_file;
+    bool pause, disks, no_verify, json;
 };
 
 #define OPTION(member) offsetof(struct snapshot_options, member)
@@ -20,6 +21,8 @@ static const struct flag snapshot_flags[] = {
     {"diff", "BASE", flag_text, OPTION(base), "store only what differs from this snapshot", 0},
     {"memory-file", "FILE", flag_text, OPTION(memory_path), "keep memory apart, as a flat image",
      0},
+    {"disks", NULL, flag_set, OPTION(disks), "save the contents of all disks too", 0},
+    {"key", "FILE", flag_text, OPTION(key_file), "of a store that is encrypted", 0},
     {"pause", NULL, flag_set, OPTION(pause), "pause the guest for the whole write", 0},
     {"json", NULL, flag_set, OPTION(json), "print the result as JSON", 0},
     {0},
@@ -29,15 +32,26 @@ static int snapshot(int argc, char **argv)
 {
     struct snapshot_options options = {0};
     struct arguments arguments = parse_arguments(&snapshot_command, argc, argv, &options);
+    const char *vm = arguments.operands[0], *place = arguments.operands[1];
     json_t *body = json_pack("{sb}", "pause", options.pause), *report = NULL;
     struct vmm_error err;
     int status = EXIT_SUCCESS;
 
-    if (put_path(body, "path", "", arguments.operands[1], &err) ||
-        put_path(body, "base", "", options.base, &err) ||
-        put_path(body, "memory_path", "", options.memory_path, &err) ||
-        client_call(arguments.operands[0], "PUT", "/snapshot", json_incref(body), &report, &err)) {
-        report = json_pack("{ss so}", "status", "failed", "error", printable_json(err.message));
+    if (options.disks)
+        put_json(body, "disks", json_true());
+    if (is_store(place) ? options.base || options.memory_path : options.key_file != NULL)
+        usage_error(&snapshot_command,
+                    "--key is for a store, and --diff and --memory-file are for files");
+    if (is_store(place)
+            ? store_save(vm,
+                         &(struct store_options){.location = place, .key_file = options.key_file},
+                         json_incref(body), &report, &err)
+            : put_path(body, "path", "", place, &err) ||
+                  put_path(body, "base", "", options.base, &err) ||
+                  put_path(body, "memory_path", "", options.memory_path, &err) ||
+                  client_call(vm, "PUT", "/snapshot", json_incref(body), &report, &err)) {
+        if (!report)
+            report = failure_report(err.message);
         status = report_error(&err);
     }
     if (options.json)
@@ -55,9 +69,9 @@ static int snapshot(int argc, char **argv)
 
 const struct command snapshot_command = {
     .name = "snapshot",
-    .usage = "VM PATH [OPTIONS]",
-    .summary = "Save a VM to a file while it runs",
-    .details = "The VM stays running or paused, as it was. Disk contents are not saved.",
+    .usage = "VM PATH|PLACE [OPTIONS]",
+    .summary = "Save a VM to a file or a store while it runs",
+    .details = "The VM stays running or paused, as it was. A cow disk is always saved with it.",
     .flags = snapshot_flags,
     .min_operands = 2,
     .max_operands = 2,

@@ -1,5 +1,7 @@
 #include "vmm/cli/command.h"
 
+#include "vmm/api/monitor.h"
+
 #include <ctype.h>
 #include <errno.h>
 #include <limits.h>
@@ -38,8 +40,26 @@ void usage_error(const struct command *command, const char *format, ...)
     exit(EXIT_USAGE);
 }
 
+bool data_folder(const char *rest, char folder[PATH_MAX])
+{
+    const char *data = getenv("XDG_DATA_HOME"), *home = getenv("HOME");
+
+    if (data && *data)
+        snprintf(folder, PATH_MAX, "%s/vmm%s", data, rest);
+    else
+        snprintf(folder, PATH_MAX, "%s/.local/share/vmm%s", home ? home : "", rest);
+    return (data && *data) || (home && *home);
+}
+
+bool named_firecracker(void)
+{
+    return !strncmp(program_invocation_short_name, "firecracker", strlen("firecracker"));
+}
+
 void print_version(void)
 {
+    if (named_firecracker())
+        printf("Firecracker v" FIRECRACKER_API_VERSION "\n\nThat API, as served by ");
     printf("vmm %s\n", vmm_version());
     exit(fflush(stdout) ? EXIT_FAILURE : EXIT_SUCCESS);
 }

@@ -4,6 +4,8 @@
 #include "vmm/api/logger.h"
 #include "vmm/api/support.h"
 
+#include <limits.h>
+
 #define EXIT_USAGE      2
 #define EXIT_UNFINISHED 125 /* a guest command did not finish here */
 
@@ -83,6 +85,12 @@ _Noreturn void usage_error(const struct command *command, const char *format, ..
 void check_address(const struct command *command, const char *address, const char *key_file,
                    bool insecure);
 
+/* The user's own folder for vmm's data, followed by `rest`. False if the user has none. */
+bool data_folder(const char *rest, char folder[PATH_MAX]);
+
+/* Whether this program was started under that name, perhaps with a version after it. */
+bool named_firecracker(void);
+
 /* Exits afterwards. */
 _Noreturn void print_version(void);
 
@@ -90,12 +98,8 @@ _Noreturn void print_version(void);
 int report_error(const struct vmm_error *err);
 
 extern const struct command run_command, receive_command, restore_command, migrate_command,
-    snapshot_command, inspect_command, exec_command, list_command, stats_command, top_command,
-    heat_command, reclaim_command, pause_command, resume_command, stop_command, wait_command,
-    upgrade_command, keygen_command, doctor_command, stress_command, firecracker_command;
-
-/* Runs a command in a guest that is booting, then powers it off. Returns the exit status. */
-int exec_and_power_off(struct vmm *vm, char **argv, const struct logger *logger);
-
-/* Through the agent. Returns whether the guest has taken that on. */
-bool ask_to_power_off(struct vmm *vm, int timeout_ms);
+    snapshot_command, inspect_command, exec_command, cp_command, list_command, stats_command,
+    top_command, heat_command, reclaim_command, pause_command, resume_command, stop_command,
+    wait_command, fork_command, checkpoint_command, rollback_command, logs_command, upgrade_command,
+    image_command, park_command, store_command, keygen_command, doctor_command, stress_command,
+    firecracker_command;

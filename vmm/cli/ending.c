@@ -2,6 +2,7 @@
 
 #include "vmm/api/sockets.h"
 #include "vmm/api/support.h"
+#include "vmm/cli/porter.h"
 #include "vmm/cli/terminal.h"
 
 #include <errno.h>
@@ -11,7 +12,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
 #include <sys/time.h>
 #include <unistd.h>
 
@@ -20,18 +20,13 @@
 static atomic_int requested, fatal, forbidden_call = -1;
 static atomic_bool shutting_down;
 static struct itimerval shutdown_time;
-static int wake = -1, janitor = -1;
+static int wake = -1;
 
 static void clean_up(void)
 {
-    char byte;
-
     terminal_restore();
     sockets_remove_owned();
-    if (janitor >= 0 && !shutdown(janitor, SHUT_WR)) {
-        while (read(janitor, &byte, 1) < 0 && errno == EINTR)
-            continue;
-    }
+    porter_dismiss();
 }
 
 static _Noreturn void die_by(int number)
@@ -174,56 +169,11 @@ int ending_signal(void)
     return requested;
 }
 
-static _Noreturn void run_janitor(int link, int listener, privileged_fn *errand)
+void ending_linger(void)
 {
-    char name[VMM_MAX_NAME + 1];
-    sigset_t all;
-
-    sigfillset(&all);
-    sigprocmask(SIG_BLOCK, &all, NULL);
-    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
-        close(fd);
-    close(listener);
-    while (recv(link, name, sizeof(name), MSG_WAITALL) == sizeof(name)) {
-        struct vmm_error outcome = {0};
-
-        name[VMM_MAX_NAME] = '\0';
-        outcome.code = errand(name, &outcome);
-        send(link, &outcome, sizeof(outcome), MSG_NOSIGNAL);
-    }
-    sockets_remove_owned();
-    _exit(EXIT_SUCCESS);
-}
-
-int ending_keep_privileges(int listener, privileged_fn *errand, struct vmm_error *err)
-{
-    int ends[2];
-
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
-        return fail_errno(err, "cannot make a socket pair");
-
-    pid_t child = fork();
-
-    if (child == 0) {
-        close(ends[0]);
-        run_janitor(ends[1], listener, errand);
-    }
-    close(ends[1]);
-    janitor = ends[0];
-    return child < 0 ? fail_errno(err, "cannot fork") : 0;
-}
-
-int ending_with_privileges(privileged_fn *errand, const char *name, struct vmm_error *err)
-{
-    char request[VMM_MAX_NAME + 1] = "";
-
-    if (janitor < 0)
-        return errand(name, err);
-    snprintf(request, sizeof(request), "%s", name);
-    if (send(janitor, request, sizeof(request), MSG_NOSIGNAL) != sizeof(request) ||
-        recv(janitor, err, sizeof(*err), MSG_WAITALL) != sizeof(*err))
-        return fail(err, -EPIPE, "the process that kept root's privileges has ended");
-    return err->code;
+    clean_up();
+    while (!requested && !shutting_down)
+        sleep(1);
 }
 
 void ending_exit(int status)

@@ -19,17 +19,8 @@ void ending_give_up_shutdown(void);
 /* The signal that asked the process to end, or 0. */
 int ending_signal(void);
 
-/* Takes an untrusted name. */
-typedef int privileged_fn(const char *name, struct vmm_error *err);
-
-/*
- * Leaves a small process behind with today's privileges, to remove the sockets made so far once
- * this one no longer may. It lets go of `listener`. Call it before there are threads.
- */
-int ending_keep_privileges(int listener, privileged_fn *errand, struct vmm_error *err);
-
-/* Runs that errand there, or here if there is no such process. */
-int ending_with_privileges(privileged_fn *errand, const char *name, struct vmm_error *err);
+/* Cleans up, and waits until the process is asked to end. */
+void ending_linger(void);
 
 /* Cleans up, then exits with `status`, or by the signal that asked for the end. */
 _Noreturn void ending_exit(int status);

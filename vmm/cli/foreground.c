@@ -3,21 +3,26 @@
 #include "vmm/api/metrics.h"
 #include "vmm/api/server.h"
 #include "vmm/api/sockets.h"
+#include "vmm/cli/confine.h"
+#include "vmm/cli/detach.h"
 #include "vmm/cli/ending.h"
+#include "vmm/cli/exec.h"
+#include "vmm/cli/home.h"
 #include "vmm/cli/name.h"
 #include "vmm/cli/notify.h"
+#include "vmm/cli/porter.h"
 #include "vmm/cli/terminal.h"
+#include "vmm/cli/user.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <grp.h>
 #include <poll.h>
-#include <pwd.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -32,9 +37,9 @@ static struct {
     struct boot_options *guest;
     atomic_bool in_charge; /* of the VM, in the eyes of a service manager */
     int listener, agent_wait_ms;
-    bool serving, panic_succeeds;
+    bool serving, confined, disposable, panic_succeeds, is_clone;
     uint64_t metrics_due_ms, reboot_due_ms;
-    char **command;
+    const struct vmm_command *command;
     pthread_t command_thread;
     int command_status;
 } self = {.listener = -1, .command_status = EXIT_UNFINISHED};
@@ -44,6 +49,9 @@ void foreground_fail(const struct vmm_error *err)
     terminal_restore();
     if (!ending_signal())
         logger_fail(&self.monitor.logger, err->message);
+    if (self.monitor.vm)
+        vmm_stop(self.monitor.vm);
+    home_close();
     monitor_destroy(&self.monitor);
     ending_exit(self.command ? EXIT_UNFINISHED : EXIT_FAILURE);
 }
@@ -51,19 +59,24 @@ void foreground_fail(const struct vmm_error *err)
 static int open_console(const struct host_options *host, struct vmm_error *err)
 {
     struct vmm_console *console = &self.console;
+    int log = -1;
 
     *console = (struct vmm_console){.input_fd = -1, .output_fd = -1};
+    if (self.listener >= 0 && detach_open(name_path(), &log, err))
+        return err->code;
     if (host->console_path) {
         console->output_fd =
             open(host->console_path, O_WRONLY | O_CREAT | O_APPEND | O_NOCTTY | O_CLOEXEC, 0644);
         if (console->output_fd < 0)
             return fail_errno(err, "cannot open the console file %s", host->console_path);
+    } else if (log >= 0) {
+        console->output_fd = !self.command || self.command->main || host->verbose ? log : -1;
     } else if (!self.command) {
         console->output_fd = STDOUT_FILENO;
         console->input_fd = terminal_open(err);
         if (console->input_fd < 0)
             return err->code;
-    } else if (host->verbose) {
+    } else if (host->verbose || self.command->main) {
         console->output_fd = STDERR_FILENO;
     }
     return 0;
@@ -82,15 +95,32 @@ static void set_up_log(const struct host_options *host)
     json_object_seed(0);
 }
 
-struct monitor *foreground_open(struct host_options *host, char **guest_command)
+static int start_porter(const struct host_options *host, struct vmm_error *err)
+{
+    self.confined = confine_is_possible(host);
+    if (self.confined) {
+        confine_grant(host);
+        self.monitor.admit = porter_admit;
+    }
+    if (!self.confined && !(host->user && self.listener >= 0))
+        return 0;
+    return porter_start(
+        &(struct porter_options){self.listener, host->user, host->config.same_paths}, err);
+}
+
+struct monitor *foreground_open(struct host_options *host, const struct vmm_command *guest_command)
 {
     struct monitor *monitor = &self.monitor;
     struct vmm_error err;
 
     self.command = guest_command;
+    if (host->detach && detach_begin(&err))
+        exit(report_error(&err));
     if (monitor_init(monitor, "", &err))
         foreground_fail(&err);
     set_up_log(host);
+    self.is_clone = host->is_clone;
+    self.disposable = host->disposable;
     self.panic_succeeds = host->panic_succeeds;
     self.in_charge = !host->replaced;
     self.guest = &host->guest;
@@ -99,9 +129,10 @@ struct monitor *foreground_open(struct host_options *host, char **guest_command)
     ending_defer_term(host->term_timeout_ms);
     ending_install(monitor->wake_fd);
     if (name_listen(monitor, host, &self.listener, &err) ||
-        (host->user && self.listener >= 0 &&
-         ending_keep_privileges(self.listener, name_take_path, &err)) ||
-        open_console(host, &err) || (monitor->restarts && boot_find_kernel(self.guest, &err)))
+        ((monitor->restarts || host->boots) && boot_find_kernel(self.guest, &err)) ||
+        start_porter(host, &err) || open_console(host, &err) ||
+        user_net_start(&host->user_net, &host->nets[0].stream_fd,
+                       host->replaced || (host->has_home && host->receives), &err))
         foreground_fail(&err);
 
     int result = notify_open();
@@ -116,29 +147,7 @@ struct monitor *foreground_open(struct host_options *host, char **guest_command)
     return monitor;
 }
 
-/* A number needs no entry in the user database, and is then the group too. */
-static int become_user(const char *name, struct vmm_error *err)
-{
-    const struct passwd *user = getpwnam(name);
-    unsigned number = 0;
-
-    if (!user && flag_number(NULL, name, &number, err))
-        return fail(err, -ENOENT, "there is no user '%s'; give --user a name or a number", name);
-    if (!user)
-        user = getpwuid(number);
-
-    uid_t uid = user ? user->pw_uid : number;
-    gid_t gid = user ? user->pw_gid : number;
-
-    if (uid == getuid() && uid == geteuid())
-        return 0;
-    if ((user ? initgroups(user->pw_name, gid) : setgroups(0, NULL)) || setresgid(gid, gid, gid) ||
-        setresuid(uid, uid, uid))
-        return fail_errno(err, "cannot become user %s (--user needs root)", name);
-    return 0;
-}
-
-struct vmm *foreground_create_vm(const struct host_options *host)
+static struct vmm *adopt_empty_vm(const struct host_options *host)
 {
     struct vmm_error err;
     struct vmm *vm;
@@ -146,14 +155,34 @@ struct vmm *foreground_create_vm(const struct host_options *host)
     if (vmm_create(&host->config, &vm, &err))
         foreground_fail(&err);
     monitor_adopt(&self.monitor, vm);
-    if (host->user && become_user(host->user, &err))
+    return vm;
+}
+
+struct vmm *foreground_create_vm(const struct host_options *host)
+{
+    struct vmm *vm = adopt_empty_vm(host);
+    struct vmm_error err;
+
+    if ((host->user && become_user(host->user, true, &err)) ||
+        (self.confined && confine_files(host, &err)))
         foreground_fail(&err);
+    return vm;
+}
+
+struct vmm *foreground_replace_vm(const struct host_options *host)
+{
+    vmm_destroy(atomic_exchange(&self.monitor.vm, NULL));
+
+    struct vmm *vm = adopt_empty_vm(host);
+
+    name_arrived(&self.monitor, "");
     return vm;
 }
 
 void foreground_arrived(void *unused, const char *name)
 {
     (void)unused;
+    porter_settle();
     name_arrived(&self.monitor, name);
     if (!atomic_exchange(&self.in_charge, true))
         notify("MAINPID=%d", getpid());
@@ -162,7 +191,8 @@ void foreground_arrived(void *unused, const char *name)
 
 static void *run_guest_command(void *unused)
 {
-    self.command_status = exec_and_power_off(self.monitor.vm, self.command, &self.monitor.logger);
+    self.command_status =
+        exec_and_power_off(self.monitor.vm, self.command, self.disposable, &self.monitor.logger);
     return unused;
 }
 
@@ -220,7 +250,7 @@ static bool begin_shutdown(struct vmm *vm, enum vmm_state state)
     struct vmm_error err;
 
     notify("STOPPING=1");
-    if (!has_guest(state) || state == VMM_STATE_HANDED_OVER)
+    if (!has_guest(state) || state == VMM_STATE_HANDED_OVER || home_leave())
         return has_guest(state);
     logger_write(logger, VMM_LOG_INFO, "asking the guest to shut down");
     if (!vmm_resume(vm, &err) &&
@@ -296,7 +326,7 @@ static void main_loop(void)
         /* Until there is a guest, Ctrl-C is for the monitor. */
         bool typing = had_guest && terminal_take();
         bool background = had_guest && !typing && terminal_is_open();
-        int sleep_ms = keep_metrics();
+        int sleep_ms = (int)MIN((unsigned)keep_metrics(), (unsigned)detach_trim());
         struct pollfd fds[] = {
             {.fd = monitor->wake_fd, .events = POLLIN},
             {.fd = typing ? STDIN_FILENO : -1, .events = POLLIN},
@@ -327,6 +357,27 @@ static bool join_guest_command(enum vmm_exit reason)
     return !pthread_timedjoin_np(self.command_thread, NULL, &deadline);
 }
 
+/* A fork or a park goes on after its VM has ended, and whoever has asked for it must hear how it
+ * went. */
+static void finish_job(struct monitor *monitor)
+{
+    struct kept_job *kept = monitor_get_job(monitor, JOB_OTHER);
+
+    if (kept && choice_index("fork|park", kept->kind) >= 0)
+        vmm_job_wait(kept->job, -1, NULL);
+    kept_job_release(kept);
+}
+
+void foreground_renew_identity(void)
+{
+    struct vmm_error err;
+    int result = vmm_renew_identity(self.monitor.vm, self.monitor.id, &err);
+
+    if (result && result != -ENODEV &&
+        fail(&err, result, "the guest may still have its parent's identity: %s", err.message))
+        logger_write(&self.monitor.logger, VMM_LOG_WARNING, err.message);
+}
+
 void foreground_serve(void)
 {
     struct monitor *monitor = &self.monitor;
@@ -337,6 +388,9 @@ void foreground_serve(void)
     /* Every later thread inherits the filter. */
     if (monitor->host.sandbox && vmm_confine_thread(&err))
         foreground_fail(&err);
+    if (self.is_clone)
+        foreground_renew_identity();
+    detach_ready(monitor->id);
     if (self.command) {
         errno = pthread_create(&self.command_thread, NULL, run_guest_command, NULL);
         if (errno && fail_errno(&err, "cannot start a thread"))
@@ -362,7 +416,15 @@ void foreground_serve(void)
 
         vmm_stop(vm);
         failed = vmm_wait(vm, -1, &reason, &err);
+        finish_job(monitor);
         metrics_flush(monitor, &lost);
+    }
+
+    const char *lost = home_close();
+
+    if (lost && !failed) {
+        failed = fail(&err, -EOWNERDEAD, "%s", lost);
+        reason = VMM_EXIT_FAILED;
     }
     if (failed)
         logger_fail(&monitor->logger, err.message);
@@ -370,12 +432,18 @@ void foreground_serve(void)
         status = EXIT_FAILURE;
     if (self.command) {
         alone = join_guest_command(reason);
-        status = alone ? self.command_status : EXIT_UNFINISHED;
+        if (!alone || self.command_status != EXEC_CARRIED_ON)
+            status = alone ? self.command_status : EXIT_UNFINISHED;
     }
     monitor_end(monitor, reason, ending_signal() ? 128 + ending_signal() : status,
                 failed ? err.message : NULL);
+    /* Where the VM has moved on, its ending is for its new monitor to tell. */
+    if (reason != VMM_EXIT_MIGRATED || !name_has_passed_on())
+        detach_record(monitor->ending);
     alone = server_stop() && alone;
     if (alone)
         monitor_destroy(monitor);
+    if (home_lingers() && (reason == VMM_EXIT_MIGRATED || reason == VMM_EXIT_PARKED))
+        ending_linger();
     ending_exit(status);
 }

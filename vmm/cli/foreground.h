@@ -12,10 +12,16 @@
  * `guest_command`, if not NULL, is run once the guest is up, and has the standard streams instead
  * of the console. Like the other calls here, it ends the process when it fails.
  */
-struct monitor *foreground_open(struct host_options *host, char **guest_command);
+struct monitor *foreground_open(struct host_options *host, const struct vmm_command *guest_command);
 
-/* Gives the monitor an empty VM, then drops privileges if asked to. */
+/* Gives the monitor an empty VM, then drops privileges if asked to, and confines its files. */
 struct vmm *foreground_create_vm(const struct host_options *host);
+
+/* Before the socket is served: gives up on an incoming VM, and makes another empty one. */
+struct vmm *foreground_replace_vm(const struct host_options *host);
+
+/* Before the socket is served, so that no command comes first. A failure is only told. */
+void foreground_renew_identity(void);
 
 /* The vmm_arrival_fn. */
 void foreground_arrived(void *unused, const char *name);

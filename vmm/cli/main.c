@@ -7,20 +7,22 @@
 #include <unistd.h>
 
 static const struct command *const commands[] = {
-    &run_command,     &exec_command,    &list_command,    &top_command,      &stats_command,
-    &pause_command,   &resume_command,  &stop_command,    &wait_command,     &receive_command,
-    &migrate_command, &upgrade_command, &keygen_command,  &snapshot_command, &restore_command,
-    &inspect_command, &heat_command,    &reclaim_command, &doctor_command,   &stress_command,
+    &run_command,     &exec_command,     &cp_command,         &logs_command,     &image_command,
+    &list_command,    &top_command,      &stats_command,      &pause_command,    &resume_command,
+    &stop_command,    &wait_command,     &receive_command,    &migrate_command,  &upgrade_command,
+    &keygen_command,  &snapshot_command, &restore_command,    &inspect_command,  &park_command,
+    &store_command,   &fork_command,     &checkpoint_command, &rollback_command, &heat_command,
+    &reclaim_command, &doctor_command,   &stress_command,
 };
 
 static void print_overview(FILE *out)
 {
     fputs("Usage: vmm COMMAND [OPTIONS]\n"
           "       vmm --api-sock PATH [--config-file FILE] ...   (Firecracker's form)\n\n"
-          "Runs, migrates, snapshots and ages microVMs on KVM.\n\nCommands:\n",
+          "Runs, migrates, forks, snapshots and ages microVMs on KVM.\n\nCommands:\n",
           out);
     for (size_t i = 0; i < COUNT(commands); i++)
-        fprintf(out, "  %-10s%s\n", commands[i]->name, commands[i]->summary);
+        fprintf(out, "  %-12s%s\n", commands[i]->name, commands[i]->summary);
     fputs("\nVM is a name or, if it holds a slash, the path of a control socket.\n"
           "'vmm COMMAND --help' describes a command, and 'vmm help firecracker' the second form.\n"
           "To try it: vmm run --builtin hello\n",
@@ -31,8 +33,9 @@ static const struct command *find_command(const char *name)
 {
     /* What other tools call them. */
     static const char *const synonyms[][2] = {
-        {"ls|ps", "list"},    {"start|boot|create", "run"}, {"kill|shutdown|rm", "stop"},
-        {"save", "snapshot"}, {"load", "restore"},          {"status|info", "stats"},
+        {"ls|ps", "list"},        {"start|boot|create", "run"}, {"kill|shutdown|rm", "stop"},
+        {"save", "snapshot"},     {"load", "restore"},          {"clone", "fork"},
+        {"status|info", "stats"},
     };
     struct suggestion suggestion = {.typed = name};
 
@@ -50,6 +53,8 @@ static const struct command *find_command(const char *name)
 
 static int dispatch(int argc, char **argv)
 {
+    if (named_firecracker())
+        return firecracker_command.run(argc - 1, argv + 1);
     if (argc < 2) {
         print_overview(stderr);
         return EXIT_USAGE;

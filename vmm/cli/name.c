@@ -6,11 +6,13 @@
 
 #include "vmm/api/sockets.h"
 #include "vmm/cli/client.h"
-#include "vmm/cli/ending.h"
+#include "vmm/cli/detach.h"
+#include "vmm/cli/porter.h"
 
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #define HOLDER_PATIENCE_MS 10000
@@ -23,7 +25,7 @@ static struct {
 
 static bool is_held(const char *path)
 {
-    int connection = socket_connect(path, 0);
+    int connection = socket_connect(path, SOCKET_MARKED);
 
     return connection >= 0 && !close(connection);
 }
@@ -67,12 +69,26 @@ int name_listen(struct monitor *monitor, const struct host_options *host, int *l
     if (host->no_api ||
         (!choose_path(monitor, host, err) && (*listener = sockets_listen(self.own_path, err)) >= 0))
         return 0;
-    if (!self.takes_any)
+    if (!self.takes_any || host->detach)
         return err->code;
     self.takes_any = false;
     fail(err, 0, "this VM has no control socket: %s", err->message);
     logger_write(&monitor->logger, VMM_LOG_WARNING, err->message);
     return 0;
+}
+
+const char *name_path(void)
+{
+    return self.replaces ? self.wanted_path : self.own_path;
+}
+
+bool name_has_passed_on(void)
+{
+    int connection = socket_connect(name_path(), SOCK_NONBLOCK | SOCKET_MARKED);
+    bool passed = connection >= 0 && client_peer(connection) != getpid();
+
+    close(connection);
+    return passed;
 }
 
 static bool is_leaving(const char *path)
@@ -106,6 +122,8 @@ int name_take_path(const char *name, struct vmm_error *err)
     if (!vacant && ((!self.replaces && link(self.own_path, spare)) || rename(spare, path)))
         return fail_errno(err, "cannot make %s", path);
     sockets_own(path);
+    if (!self.replaces)
+        detach_rename(self.own_path, path);
     return 0;
 }
 
@@ -118,7 +136,7 @@ void name_arrived(void *opaque, const char *name)
         snprintf(self.name, sizeof(self.name), "%s", name);
     if (!self.replaces && (!*self.name || !strcmp(self.name, self.default_name)))
         return;
-    if (ending_with_privileges(name_take_path, self.name, &err)) {
+    if (porter_take_name(self.name, &err)) {
         fail(&err, 0, "the VM cannot keep its name, and is at %s: %s", self.own_path, err.message);
         logger_write(&monitor->logger, VMM_LOG_WARNING, err.message);
     } else if (!self.replaces) {

@@ -10,6 +10,12 @@
 int name_listen(struct monitor *monitor, const struct host_options *host, int *listener,
                 struct vmm_error *err);
 
+/* The path that the VM is known by, as long as it has taken no other. */
+const char *name_path(void);
+
+/* Whether that path now leads to another monitor. */
+bool name_has_passed_on(void);
+
 /* Has the control socket take the path that it was to have, or else that of the name. */
 int name_take_path(const char *name, struct vmm_error *err);
 

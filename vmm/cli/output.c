@@ -76,9 +76,20 @@ void print_devices(const json_t *devices)
             printf(", %s", size_in(device, "capacity_bytes").text);
         if (get_bool(device, "read_only"))
             printf(", read-only");
+        if (get_text(device, "overlay"))
+            printf(", under %s", get_text(device, "overlay"));
+        if (get_bool(device, "cow"))
+            printf(", copy-on-write");
+        if (get_bool(device, "included"))
+            printf(", with its contents");
         if (get_number(device, "operations"))
             printf(", %s read, %s written", size_in(device, "read_bytes").text,
                    size_in(device, "written_bytes").text);
         putchar('\n');
     }
+}
+
+json_t *failure_report(const char *message)
+{
+    return json_pack("{ss so}", "status", "failed", "error", printable_json(message));
 }

@@ -28,3 +28,6 @@ void print_json(const json_t *value);
 
 /* A line for each entry of a list that append_device() made. */
 void print_devices(const json_t *devices);
+
+/* What --json prints for a job that has left no report of its own. */
+json_t *failure_report(const char *message);

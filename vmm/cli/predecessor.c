@@ -2,6 +2,7 @@
 #include "vmm/cli/predecessor.h"
 
 #include "vmm/api/schema.h"
+#include "vmm/api/sockets.h"
 #include "vmm/cli/client.h"
 #include "vmm/cli/host.h"
 
@@ -19,7 +20,10 @@
 #define ENTRY_BYTES 64
 
 /* The VM brings its devices along, as they are now, and the rest is given anew. */
-#define LEFT_BEHIND "disk|net|vsock|name|api-sock|user"
+#define LEFT_BEHIND "disk|net|vsock|name|api-sock|user|detach"
+#define INHERITED                                                                                  \
+    "disk-dir|no-sandbox|verbose|log-format|on-term|term-timeout|memory-limit|aging|"              \
+    "kernel-aging|reclaim-after|cold-store|cold-store-limit|cpu-mode|halt-poll"
 
 static const char *entry_of(const struct predecessor *old, const char *name, char path[ENTRY_BYTES])
 {
@@ -58,9 +62,8 @@ static int check_owner(const char *socket_path, struct predecessor *old, struct 
     close(connection);
     old->pid = peer.pid;
     if (!peer.pid || peer.uid != geteuid())
-        return fail(
-            err, -EPERM,
-            "another user or another container started that monitor; upgrade it from there");
+        return fail(err, -EPERM,
+                    "another user or another container started that monitor; do this from there");
 
     read_entry(old, "status", &text, err);
 
@@ -101,7 +104,21 @@ static void keep_flag(const struct flag *flag, const char *text, void *opaque)
 
     if (!strcmp(flag->name, "console"))
         old->console_path = text;
-    if (choice_index(LEFT_BEHIND, flag->name) >= 0 ||
+    if (!strcmp(flag->name, "image"))
+        old->has_image = true;
+    /* The user network is the one device that does not come along. */
+    bool user_net = !strcmp(flag->name, "net") && !strstr(text, "tap=");
+
+    if (old->forking && (user_net || !strcmp(flag->name, "publish"))) {
+        const char *kept =
+            user_net && strstr(text, "host-loopback") ? "user,host-loopback" : "user";
+
+        if (asprintf(&old->flags[old->flag_count++], "--net=%s", kept) < 0)
+            abort();
+        return;
+    }
+    if ((old->forking ? choice_index(INHERITED, flag->name) < 0
+                      : !user_net && choice_index(LEFT_BEHIND, flag->name) >= 0) ||
         !(is_in(boot_flags, flag) || is_in(host_flags, flag) || is_in(resource_flags, flag) ||
           !strcmp(flag->name, "faults")))
         return;
@@ -130,14 +147,16 @@ static int read_flags(struct predecessor *old, struct vmm_error *err)
         command.visit = keep_flag;
         if (strcmp(old->words[1], command.name) != 0)
             continue;
-        if (parse_arguments(&command, count - 2, old->words + 2, old).guest_command)
+        if (parse_arguments(&command, count - 2, old->words + 2, old).guest_command &&
+            !old->forking && !old->has_image)
             return fail(err, -EBUSY, "that VM runs one command, which an upgrade would cut off");
         return 0;
     }
-    return fail(
-        err, -ENOTSUP,
-        "that monitor has Firecracker's form, whose launcher owns the process; have it start "
-        "another, and migrate to that");
+    return old->forking ? 0
+                        : fail(err, -ENOTSUP,
+                               "that monitor has Firecracker's form, whose launcher owns the "
+                               "process; have it start "
+                               "another, and migrate to that");
 }
 
 /* One that has dropped root's privileges could write anything into its command line. */
@@ -202,6 +221,22 @@ int predecessor_study(const char *socket_path, struct predecessor *old, struct v
     if (chdir(entry_of(old, "cwd", folder)))
         return fail_errno(err, "cannot enter the monitor's folder");
     return check_console(old, err) ? err->code : take_streams(old, err);
+}
+
+int predecessor_study_parent(const char *vm, char *socket_path, struct predecessor *old,
+                             struct vmm_error *err)
+{
+    char folder[ENTRY_BYTES], named[PATH_MAX];
+
+    *old = (struct predecessor){.streams = {-1, -1, -1}, .forking = true};
+    if (check_owner(vm, old, err) || read_flags(old, err) ||
+        (!strchr(vm, '/') && sockets_path_of(vm, false, named, err)))
+        return err->code;
+    if (!realpath(strchr(vm, '/') ? vm : named, socket_path))
+        return fail_errno(err, "cannot find the socket of %s", vm);
+    return old->flag_count && chdir(entry_of(old, "cwd", folder))
+               ? fail_errno(err, "cannot enter the monitor's folder")
+               : 0;
 }
 
 void predecessor_free(struct predecessor *old)

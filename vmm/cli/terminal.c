@@ -60,6 +60,18 @@ bool terminal_take(void)
     return true;
 }
 
+void terminal_lend(void)
+{
+    if (!in_foreground() || tcgetattr(STDIN_FILENO, &original))
+        return;
+
+    struct termios mode = original;
+
+    raw = true;
+    cfmakeraw(&mode);
+    tcsetattr(STDIN_FILENO, TCSANOW, &mode);
+}
+
 bool terminal_relay(void)
 {
     char typed[256], passed[sizeof(typed) + 1];

@@ -12,6 +12,9 @@ bool terminal_is_open(void);
 /* Enters raw mode if the process is in the foreground. Returns whether to poll stdin. */
 bool terminal_take(void);
 
+/* Raw mode both ways, with no escape key, for a terminal in the guest. */
+void terminal_lend(void);
+
 /* Passes on what has been typed. Returns false after Ctrl-A x. */
 bool terminal_relay(void);
 

@@ -41,12 +41,12 @@ _vmm() {
     fi
 
     # Where nothing is offered, the shell offers files.
-    if [[ $value == *'|'* ]]; then
+    if [[ $value == *'|'* && $value != *=* ]]; then
         _vmm_offer "$current" <<<"${value//|/$'\n'}"
     elif [[ $value == WORKLOAD ]]; then
         _vmm_offer "$current" < <(printf '%s\n' hello idle echo memory)
     elif [[ $value == BASELINE && $current == x86* ]]; then
-        _vmm_offer "$current" < <(printf '%s\n' x86-64-v2 x86-64-v3)
+        _vmm_offer "$current" < <(printf '%s\n' x86-64-{v2,v3,c3,t2})
     elif [[ $value ]]; then
         return
     elif [[ $current == -* ]]; then

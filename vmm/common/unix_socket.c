@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -15,13 +16,15 @@
 
 #define LOCK_PATIENCE_MS   1000
 #define CONNECT_PATIENCE_S 10
+#define MARK               "\0vmm-client"
+#define MARK_NONCE_BYTES   16
 
 static int open_parent(const char *path, int flags)
 {
     char copy[PATH_MAX];
 
     snprintf(copy, sizeof(copy), "%s", path);
-    return open(dirname(copy), flags | O_DIRECTORY | O_CLOEXEC);
+    return open(dirname(copy), flags | O_DIRECTORY | O_CLOEXEC, 0);
 }
 
 /* Binds or connects. A path too long for a socket address is reached through its folder. */
@@ -52,14 +55,33 @@ static int attach(int fd, const char *path, bool server)
     return result;
 }
 
+/* An abstract address of its own, by which the other end can tell it. */
+static bool mark(int fd)
+{
+    struct sockaddr_un address = {AF_UNIX, MARK};
+
+    return getrandom(address.sun_path + sizeof(MARK), MARK_NONCE_BYTES, 0) == MARK_NONCE_BYTES &&
+           !bind(fd, (struct sockaddr *)&address, sizeof(address));
+}
+
+bool socket_is_marked(int connection)
+{
+    struct sockaddr_un address = {0};
+
+    return !getpeername(connection, (struct sockaddr *)&address, &(socklen_t){sizeof(address)}) &&
+           !memcmp(address.sun_path, MARK, sizeof(MARK));
+}
+
 int socket_connect(const char *path, int flags)
 {
     struct timeval patience = {.tv_sec = CONNECT_PATIENCE_S};
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | (flags & SOCK_NONBLOCK), 0);
 
     if (fd < 0)
         return -errno;
-    if (!flags)
+    if (flags & SOCKET_MARKED)
+        mark(fd);
+    if (!(flags & SOCK_NONBLOCK))
         setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
 
     int result = attach(fd, path, false);
@@ -94,7 +116,7 @@ static bool is_socket(const char *path)
 
 static bool remove_stale(const char *path)
 {
-    int fd = socket_connect(path, SOCK_NONBLOCK);
+    int fd = socket_connect(path, SOCK_NONBLOCK | SOCKET_MARKED);
 
     if (fd >= 0)
         close(fd);

@@ -4,10 +4,15 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <sys/types.h>
 
-/* `flags` may be SOCK_NONBLOCK. Otherwise it waits for 10 s at most. */
+/* The caller lends the monitor at the other end no files by this connection; see porter.h. */
+#define SOCKET_MARKED 1
+
+/* `flags` may have that, and SOCK_NONBLOCK, without which it waits for 10 s at most. */
 int socket_connect(const char *path, int flags);
+bool socket_is_marked(int connection);
 
 /*
  * Non-blocking, and of mode 0600. A stale socket is replaced; a live one gives -EADDRINUSE, and

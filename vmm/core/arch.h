@@ -65,6 +65,7 @@ struct boot_file {
 struct boot_image {
     struct boot_file kernel;
     struct boot_file initrd; /* `data` is NULL if there is none */
+    bool timed;
     const char *cmdline;
 };
 
@@ -98,6 +99,9 @@ void arch_vcpu_resuming(struct vcpu *vcpu);
  * dealt with the exit, perhaps by vm_exit(), or else an error that explains it.
  */
 int arch_vcpu_exit(struct vcpu *vcpu, struct vmm_error *err);
+
+/* Where Firecracker's guests expect the boot timer. */
+extern const uint64_t arch_boot_timer_gpa;
 
 /* On the vCPU's thread: whether nothing but another vCPU could make it run again. */
 bool arch_vcpu_has_stopped(struct vcpu *vcpu);

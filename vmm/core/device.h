@@ -14,8 +14,8 @@ enum slot_kind {
     SLOT_GENERATION_ID, /* 16 bytes of reserved RAM at `base`; it has no registers */
 };
 
-/* The UART, the generation ID, disks, interfaces, vsock, rng and balloon. */
-#define MAX_SLOTS (2 + VMM_MAX_DISKS + VMM_MAX_NETS + 3)
+/* The UART, the generation ID, and virtio devices. A platform may have interrupts for fewer. */
+#define MAX_SLOTS (2 + VMM_MAX_DISKS)
 
 /* Where the architecture has put a device. It describes each slot to the guest. */
 struct device_slot {
@@ -32,8 +32,9 @@ struct device_slot {
 
 /* Why a loaded guest is about to run again. */
 enum wake_reason {
-    WAKE_MIGRATED, /* the only copy, moments later */
-    WAKE_RESTORED, /* perhaps one of many, and much later */
+    WAKE_MIGRATED,    /* the only copy, moments later */
+    WAKE_RESTORED,    /* perhaps one of many, and much later */
+    WAKE_ROLLED_BACK, /* the same, in a machine that has run */
 };
 
 struct device_env {
@@ -41,7 +42,13 @@ struct device_env {
     struct loop *loop;
     const struct log *log;
     const struct spawner *spawner;
-    bool paged; /* parts of memory may be slow to come */
+    bool creates_taps;
+    bool forked; /* the devices of a shape get none of the host's things that it names */
+    const char *disk_folder;                /* or NULL */
+    atomic_bool halted;                     /* the guest will not run here again */
+    struct disk *kept_disks[VMM_MAX_DISKS]; /* by device, across a reboot */
+    struct json_t *metadata;                /* the loop's; may be NULL */
+    bool paged;                             /* parts of memory may be slow to come */
     /* Gives out the next slot of a kind, which the machine owns. `handler` may be NULL. */
     int (*attach)(struct device_env *env, enum slot_kind kind, const struct bus_handler *handler,
                   const struct device_slot **slot, struct vmm_error *err);

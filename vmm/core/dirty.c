@@ -62,7 +62,13 @@ static int enable_tracker(struct dirty_log *log, bool enabled, struct vmm_error 
 
 int dirty_open(struct dirty_log *log, struct dirty_consumer *consumer, struct vmm_error *err)
 {
-    uint64_t *pages = bitmap_new(log->page_count);
+    return dirty_open_wide(log, consumer, log->page_count, err);
+}
+
+int dirty_open_wide(struct dirty_log *log, struct dirty_consumer *consumer, uint64_t bits,
+                    struct vmm_error *err)
+{
+    uint64_t *pages = bitmap_new(bits);
     int ret;
 
     if (!pages)

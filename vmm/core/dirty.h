@@ -35,6 +35,10 @@ void dirty_destroy(struct dirty_log *log);
 /* Starts a consumer with a clean bitmap. Logging slows the guest, and runs while there is one. */
 int dirty_open(struct dirty_log *log, struct dirty_consumer *consumer, struct vmm_error *err);
 
+/* The same with a bitmap of `bits`, of which those after memory's are the consumer's own. */
+int dirty_open_wide(struct dirty_log *log, struct dirty_consumer *consumer, uint64_t bits,
+                    struct vmm_error *err);
+
 /* Does nothing to a consumer that is zeroed or already closed. */
 void dirty_close(struct dirty_log *log, struct dirty_consumer *consumer);
 

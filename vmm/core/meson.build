@@ -1,4 +1,5 @@
 lib_sources += files(
+  'boot_timer.c',
   'bus.c',
   'dirty.c',
   'exits.c',

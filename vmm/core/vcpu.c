@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "vmm/base/util.h"
 #include "vmm/core/arch.h"
@@ -59,6 +60,40 @@ void vcpu_destroy(struct vcpu *vcpu)
     close_fd(&vcpu->fd);
 }
 
+static uint64_t limit_ns(const struct vm *vm)
+{
+    return vm->config.run_until_ns ? *vm->config.run_until_ns : 0;
+}
+
+static bool has_passed(uint64_t until_ns)
+{
+    return until_ns && boottime_ns() >= until_ns;
+}
+
+bool vcpu_may_run(const struct vcpu *vcpu)
+{
+    return vcpu->vm->order == VCPUS_RUN && !has_passed(vcpu->until_ns);
+}
+
+/* The kick comes from the kernel, so it is pending when a process that was stopped goes on. */
+static int set_timer(struct vcpu *vcpu, struct vmm_error *err)
+{
+    uint64_t until_ns = limit_ns(vcpu->vm);
+    struct sigevent kick = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = VCPU_KICK_SIGNAL};
+    struct itimerspec when = {
+        .it_value = {(time_t)(until_ns / NS_PER_SEC), (long)(until_ns % NS_PER_SEC)}};
+
+    if (!until_ns)
+        return 0;
+    kick._sigev_un._tid = gettid();
+    if (!vcpu->until_ns && timer_create(CLOCK_BOOTTIME, &kick, &vcpu->timer))
+        return error_errno(err, "cannot make a timer for vCPU %u", vcpu->index);
+    vcpu->until_ns = until_ns;
+    return timer_settime(vcpu->timer, TIMER_ABSTIME, &when, NULL)
+               ? error_errno(err, "cannot set the timer of vCPU %u", vcpu->index)
+               : 0;
+}
+
 /* Parks until the order is to run or to quit, and returns whether it is to run. */
 static bool park(struct vcpu *vcpu)
 {
@@ -69,7 +104,7 @@ static bool park(struct vcpu *vcpu)
     if (vcpu->active && --vm->active_vcpus == 0)
         pthread_cond_broadcast(&vm->changed);
     vcpu->active = false;
-    while (vm->order == VCPUS_PARK)
+    while (vm->order == VCPUS_PARK || (vm->order == VCPUS_RUN && has_passed(limit_ns(vm))))
         pthread_cond_wait(&vm->changed, &vm->lock);
     run = vm->order == VCPUS_RUN;
     vcpu->active = run;
@@ -83,7 +118,7 @@ int vcpu_run(struct vcpu *vcpu, struct vmm_error *err)
     int ret = 0;
 
     arch_vcpu_resuming(vcpu);
-    while (!ret && vcpu->vm->order == VCPUS_RUN)
+    while (!ret && vcpu_may_run(vcpu))
         ret = vcpu_step(vcpu, err);
 
     /* Half an I/O instruction is in no state that can be saved, so let KVM finish it. */
@@ -100,8 +135,10 @@ static void vcpu_main(void *opaque)
     struct vmm_error error;
 
     while (park(vcpu))
-        if (vcpu->vm->run(vcpu, &error))
+        if (set_timer(vcpu, &error) || vcpu->vm->run(vcpu, &error))
             vm_exit(vcpu->vm, VMM_EXIT_FAILED, &error);
+    if (vcpu->until_ns)
+        timer_delete(vcpu->timer);
 }
 
 int vcpus_start(struct vm *vm, const unsigned *pin_cpus, size_t pin_count, struct vmm_error *err)
@@ -131,6 +168,13 @@ void vcpus_order(struct vm *vm, enum vcpu_order order)
             if (vm->vcpus[i].active)
                 pthread_kill(vm->vcpus[i].thread.handle, VCPU_KICK_SIGNAL);
     }
+    pthread_mutex_unlock(&vm->lock);
+}
+
+void vcpus_look_again(struct vm *vm)
+{
+    pthread_mutex_lock(&vm->lock);
+    pthread_cond_broadcast(&vm->changed);
     pthread_mutex_unlock(&vm->lock);
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <signal.h>
+#include <time.h>
 
 #include "vmm/core/compat.h"
 #include "vmm/core/vm.h"
@@ -40,7 +41,9 @@ struct vcpu {
     struct kvm_run *run;
     size_t run_bytes;
     struct thread thread;
-    bool active;          /* not parked; under the VM's lock */
+    bool active;       /* not parked; under the VM's lock */
+    uint64_t until_ns; /* its timer kicks it then; 0 if it has none */
+    timer_t timer;
     bool io_pending;      /* KVM has yet to see the result of the last exit */
     uint64_t last_fault;  /* the page of the last memory fault... */
     unsigned same_faults; /* ...and how often it has come in a row */
@@ -60,6 +63,12 @@ int vcpus_start(struct vm *vm, const unsigned *pin_cpus, size_t pin_count, struc
 
 /* Tells every vCPU what to do, without waiting. VCPUS_QUIT is final. */
 void vcpus_order(struct vm *vm, enum vcpu_order order);
+
+/* After the limit on their running has moved. */
+void vcpus_look_again(struct vm *vm);
+
+/* On the vCPU's thread: whether vm->run should go on. */
+bool vcpu_may_run(const struct vcpu *vcpu);
 
 /* False if a vCPU is still not parked at the deadline. */
 bool vcpus_wait_parked(struct vm *vm, uint64_t deadline_ns);

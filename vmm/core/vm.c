@@ -67,6 +67,17 @@ static int set_memory_slots(void *opaque, bool log_dirty, struct vmm_error *err)
     return ret;
 }
 
+/* Deleting any slot does that. */
+int vm_drop_shadow_pages(struct vm *vm, uint64_t spare_gpa, struct vmm_error *err)
+{
+    struct kvm_userspace_memory_region slot = {MEMORY_MAX_REGIONS, 0, spare_gpa, host_page_bytes(),
+                                               (uintptr_t)vm->memory->layout.base};
+    int ret = kvm_ioctl(vm->fd, KVM_SET_USER_MEMORY_REGION, &slot, err);
+
+    slot.memory_size = 0;
+    return ret ? ret : kvm_ioctl(vm->fd, KVM_SET_USER_MEMORY_REGION, &slot, err);
+}
+
 static int collect_dirty(void *opaque, uint64_t *pages, struct vmm_error *err)
 {
     struct vm *vm = opaque;

@@ -18,6 +18,7 @@ struct vm_config {
     const struct cpu_baseline *baseline; /* optional, for a boot; only vm_create() reads it */
     enum vmm_cpu_mode cpu_mode;
     int64_t halt_poll_ns;
+    const _Atomic uint64_t *run_until_ns; /* as vmm_run_until(); NULL or 0 for no limit */
     const struct log *log;
     const struct spawner *spawner;
     /* The guest has ended; `error` comes with a failure or a panic. Any thread; must not block. */
@@ -42,6 +43,8 @@ struct vm {
     unsigned vcpu_count; /* created so far; config.cpus in the end */
     struct arch_vm *arch;
     uint64_t panic_mark_gpa;
+    _Atomic uint64_t boot_ns; /* of the boot timer, until it has been stopped */
+    uint64_t boot_cpu_ns;
     /* On a vCPU's thread: runs the guest for as long as that is the order. */
     int (*run)(struct vcpu *vcpu, struct vmm_error *err);
 
@@ -67,6 +70,12 @@ int kvm_call(int fd, unsigned long request, unsigned long argument);
 bool kvm_parameter(const char *path);
 
 /* KVM_CHECK_EXTENSION, on /dev/kvm or a VM; 0 if absent. */
+/*
+ * Has KVM drop what it has derived from the guest's page tables, since it does not see the
+ * monitor's writes to them. Nothing may be at `spare_gpa` but registers.
+ */
+int vm_drop_shadow_pages(struct vm *vm, uint64_t spare_gpa, struct vmm_error *err);
+
 int kvm_capability(int fd, long capability);
 
 static inline int vm_capability(const struct vm *vm, long capability)

@@ -33,10 +33,14 @@ extern "C" {
 
 #define VMM_API __attribute__((visibility("default")))
 
-#define VMM_MAX_CPUS  255
-#define VMM_MAX_DISKS 8
-#define VMM_MAX_NETS  4
-#define VMM_MAX_NAME  64 /* bytes */
+#define VMM_MAX_CPUS 255
+/* Virtio devices of all kinds share the interrupts: 17 on x86-64, and 24 on arm64. */
+#define VMM_MAX_DISKS       24
+#define VMM_MAX_NETS        24
+#define VMM_MAX_CHILDREN    128 /* of one fork */
+#define VMM_MAX_CHECKPOINTS 16
+#define VMM_MAX_NOTE        65535 /* bytes */
+#define VMM_MAX_NAME        64    /* bytes */
 
 struct vmm;
 struct vmm_job;
@@ -101,14 +105,35 @@ struct vmm_rate_limit {
     struct vmm_bucket bytes, operations;
 };
 
+enum vmm_disk_format {
+    VMM_DISK_RAW,
+    VMM_DISK_QCOW2
+};
+
+/*
+ * Where a disk comes with a snapshot or a migration, it needs none of these. One that is given for
+ * it names a base, or a file that does not exist yet.
+ */
 struct vmm_disk {
     size_t size;
-    const char *path; /* a raw image or a block device */
+    const char *path; /* an image or a block device */
     const char *id;   /* default "disk0", "disk1"... */
     bool read_only;
     bool no_io_uring;  /* use plain system calls */
     bool ignore_flush; /* faster, but a host crash loses data */
     struct vmm_rate_limit limit;
+    /* With either of these two, `path` is a base, which is only read. */
+    const char *overlay;         /* a qcow2 file for the guest's writes, made if it is missing */
+    bool cow;                    /* the writes end with the VM */
+    enum vmm_disk_format format; /* of `path`; it is never guessed */
+};
+
+/* A service that gives the guest the document of vmm_set_metadata(), as Firecracker's MMDS does. */
+struct vmm_metadata {
+    size_t size;
+    const char *address; /* in 169.254.1.0 to 169.254.254.255; default 169.254.169.254 */
+    bool needs_token;    /* version 2 */
+    bool only_text;      /* never JSON, as on EC2 */
 };
 
 struct vmm_net {
@@ -117,6 +142,10 @@ struct vmm_net {
     const char *id;  /* default "net0", "net1"... */
     const char *mac; /* "02:00:00:00:00:01"; default random */
     struct vmm_rate_limit rx_limit, tx_limit;
+    const struct vmm_metadata *metadata; /* NULL: none, or that which a saved VM has */
+    /* In place of a tap, a socket to a network stack such as passt; 0 for none. See
+     * docs/devices.md. */
+    int stream_fd;
 };
 
 /* The guest's first serial port. Either may be -1. */
@@ -172,7 +201,13 @@ struct vmm_config {
     const char *cold_store;      /* the folder for evicted pages */
     uint64_t cold_store_limit_bytes;
     bool kernel_aging; /* age and reclaim through the kernel's MGLRU, not page by page */
+    uint64_t flags;    /* VMM_CONFIG_ bits */
+    /* For disks that come with the VM, copy-on-write layers and checkpoints. See docs/disks.md. */
+    const char *disk_folder;
 };
+
+#define VMM_CONFIG_CREATE_TAPS 1u /* one that does not exist, for as long as the VM has it */
+#define VMM_CONFIG_CLAIM_LATE  2u /* a paused VM locks its disks and taps only as it resumes */
 
 /*
  * Makes an empty VM, for one of vmm_boot(), vmm_restore() and vmm_receive(). If that call fails,
@@ -220,10 +255,14 @@ struct vmm_boot {
     bool paused;        /* wait for vmm_resume() */
     /*
      * The guest's CPU has only what all of these have in common, so that it can move between their
-     * hosts. Each is "x86-64-v2", "x86-64-v3" or the path of a file from vmm_describe_cpu().
+     * hosts. Each is "x86-64-v2", "x86-64-v3", "x86-64-c3", "x86-64-t2" or the path of a file from
+     * vmm_describe_cpu().
      */
     const char *const *cpu_baselines;
     size_t cpu_baseline_count;
+    struct vmm_rate_limit rng_limit;
+    const char *note; /* stays with the VM through snapshots and migrations; see vmm_get_note() */
+    bool boot_timer;  /* logs when the guest writes 123 to Firecracker's address for that */
 };
 
 /* Puts the console on the first serial port and makes a panic end the VM. */
@@ -238,6 +277,9 @@ VMM_API int vmm_boot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_err
  * than the first start did.
  */
 VMM_API int vmm_reboot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *err);
+
+/* The note of the VM's boot, or "". It lasts as long as the VM. Trust it as you do its source. */
+VMM_API const char *vmm_get_note(struct vmm *vm);
 
 /* ---- Life cycle ---- */
 
@@ -258,12 +300,13 @@ enum vmm_exit {
     VMM_EXIT_MIGRATED,
     VMM_EXIT_FAILED,
     VMM_EXIT_PANIC, /* of the guest's kernel, and a failure too */
+    VMM_EXIT_PARKED,
 };
 
 /* "empty", "incoming", "running", "paused", "handed_over" or "exited". */
 VMM_API const char *vmm_state_name(enum vmm_state state);
 
-/* "none", "poweroff", "reboot", "stopped", "migrated", "error" or "panic". */
+/* "none", "poweroff", "reboot", "stopped", "migrated", "error", "panic" or "parked". */
 VMM_API const char *vmm_exit_name(enum vmm_exit reason);
 
 /* The state now. */
@@ -274,6 +317,12 @@ VMM_API int vmm_pause(struct vmm *vm, struct vmm_error *err);
 
 /* Undoes vmm_pause(). Like it, it does nothing when repeated. */
 VMM_API int vmm_resume(struct vmm *vm, struct vmm_error *err);
+
+/*
+ * No vCPU enters the guest after this time of CLOCK_BOOTTIME, even if the process was stopped
+ * across it, until a later call moves it on. The first call must come before the VM starts.
+ */
+VMM_API void vmm_run_until(struct vmm *vm, uint64_t boottime_ns);
 
 /* Ends the guest at once, like pulling the plug. Does not block. */
 VMM_API void vmm_stop(struct vmm *vm);
@@ -359,6 +408,12 @@ struct vmm_device_info {
     uint64_t capacity_bytes;
     uint64_t read_bytes, written_bytes, operations, errors; /* as the guest sees them */
     struct vmm_rate_limit limit, tx_limit; /* of a network interface, `limit` is for receiving */
+    const struct vmm_metadata *metadata;   /* or NULL */
+    bool ignore_flush, no_io_uring;
+    bool cow;
+    bool included; /* in a snapshot: it holds the disk's contents */
+    enum vmm_disk_format format;
+    const char *overlay; /* or NULL */
 };
 
 typedef void (*vmm_device_fn)(void *opaque, const struct vmm_device_info *device);
@@ -378,6 +433,9 @@ VMM_API int vmm_set_disk_limit(struct vmm *vm, const char *id, const struct vmm_
 /* Replaces a network interface's rate limits. NULL leaves one as it is. */
 VMM_API int vmm_set_net_limits(struct vmm *vm, const char *id, const struct vmm_rate_limit *rx,
                                const struct vmm_rate_limit *tx, struct vmm_error *err);
+
+/* Replaces the JSON document that metadata services give out. No snapshot or migration has it. */
+VMM_API int vmm_set_metadata(struct vmm *vm, const char *json, struct vmm_error *err);
 
 struct vmm_balloon_stats {
     size_t size;
@@ -403,12 +461,23 @@ VMM_API int vmm_vsock_connect(struct vmm *vm, uint32_t port, int timeout_ms, int
 /* ---- Commands in the default guest ---- */
 
 #define VMM_AGENT_PORT 1023
+/* /bin/sh. Over a container image it is the guest's own busybox, and ignores the image's settings.
+ */
+#define VMM_GUEST_SHELL "/../bin/sh"
 
 struct vmm_command {
     size_t size;
     const char *const *argv;            /* ends with NULL */
     int stdin_fd, stdout_fd, stderr_fd; /* -1 for none */
     int connect_timeout_ms;             /* for the agent to come up; default 60 s */
+    uint64_t timeout_ms; /* then it is killed, with its process group: -ETIME. 0: never */
+    /* The agent of the first release refuses these five. */
+    bool terminal; /* for all three streams; its size follows that of stdout_fd or stdin_fd */
+    const char *const *env; /* more variables, as "NAME=VALUE"; ends with NULL */
+    const char *folder;
+    const char *user; /* "USER[:GROUP]", by name or number */
+    /* Once this caller has gone, its output goes to the console, and its end is the guest's. */
+    bool main;
 };
 
 /*
@@ -422,7 +491,13 @@ VMM_API int vmm_exec(struct vmm *vm, const struct vmm_command *command, int *sta
 VMM_API int vmm_exec_stream(int fd, const struct vmm_command *command, int *status,
                             struct vmm_error *err);
 
-/* ---- Jobs: migrations and snapshots. A VM runs one at a time. ---- */
+/* ---- Jobs: migrations, snapshots, forks, checkpoints and rollbacks. A VM runs one at a time. ----
+ */
+
+/* All disks go along. Without it only those do whose contents are in no file of the user's. */
+#define VMM_WITH_DISKS 1u
+/* Of a snapshot to a store: all disks go along, and the VM then exits with VMM_EXIT_PARKED. */
+#define VMM_PARK 2u
 
 enum vmm_job_state {
     VMM_JOB_RUNNING,
@@ -435,14 +510,15 @@ struct vmm_job_status {
     size_t size;
     enum vmm_job_state state;
     const char *phase; /* a constant word, such as "precopy", "postcopy" or "reconnecting" */
-    uint64_t done_bytes, total_bytes; /* of guest memory, for a progress bar */
+    uint64_t done_bytes, total_bytes; /* of memory and disks, for a progress bar */
     uint64_t bytes;                   /* sent, received or written */
     uint64_t total_us;
     uint64_t downtime_us;
     uint64_t faults, fault_p50_us, fault_p99_us;
     uint64_t reconnects;
-    uint64_t rounds; /* of precopy */
-    bool live;       /* the guest ran while a snapshot's memory was written */
+    uint64_t rounds;     /* of precopy */
+    bool live;           /* the guest ran while a snapshot's memory was written */
+    uint64_t disk_bytes; /* of a migration: those of `bytes` that were disks' contents */
 };
 
 /* Progress so far, or the result. */
@@ -475,6 +551,7 @@ struct vmm_migrate {
     uint64_t bandwidth_bytes; /* per second; 0 is unlimited */
     uint64_t link_timeout_ms; /* silence after which the link counts as broken */
     const char *name;         /* for the target's vmm_arrival_fn */
+    uint64_t flags;           /* VMM_WITH_DISKS */
 };
 
 /*
@@ -526,6 +603,9 @@ struct vmm_snapshot {
     bool pause;              /* pause for the whole write, even where it could be live */
     /* Write to memory_path only what has changed since the last snapshot or restore. */
     bool memory_diff;
+    uint64_t flags;        /* VMM_WITH_DISKS, VMM_PARK */
+    int store_fd;          /* in place of the paths, a socket to `vmm-store save`; 0 for none */
+    uint64_t store_holder; /* the lease under which it is saved, or 0; see docs/store.md */
 };
 
 enum vmm_load {
@@ -551,6 +631,9 @@ struct vmm_restore {
     const char *uffd_socket; /* an outside handler that expects Firecracker's handshake */
     vmm_page_source_fn page_source;
     void *page_source_opaque; /* must outlive the VM */
+    /* With VMM_LOAD_MAP and no diff: checks each page before its first use. Needs userfaultfd. */
+    bool check_mapped;
+    int store_fd; /* in place of the paths, a socket to `vmm-store restore`; 0 for none */
 };
 
 struct vmm_snapshot_info {
@@ -567,7 +650,7 @@ struct vmm_snapshot_info {
     bool separate_memory;
 };
 
-/* Starts a snapshot. The VM stays running or paused, as it was. Disk contents are not included. */
+/* Starts a snapshot. The VM stays running or paused, as it was. */
 VMM_API int vmm_snapshot(struct vmm *vm, const struct vmm_snapshot *options, struct vmm_job **job,
                          struct vmm_error *err);
 
@@ -583,6 +666,50 @@ VMM_API int vmm_inspect(const char *path, struct vmm_snapshot_info *info, vmm_de
  * -ENOMEDIUM if they are sound, but their memory is in a file of its own that was not given.
  */
 VMM_API int vmm_verify(const char *path, const char *memory_path, struct vmm_error *err);
+
+/* ---- Forks and checkpoints ---- */
+
+struct vmm_fork {
+    size_t size;
+    /* For each child, one end of a Unix stream socket. The caller may close them afterwards. */
+    const int *sockets;
+    size_t count;
+};
+
+/*
+ * Gives the VM as it is now, with its disks, to children on this host. They start at once, and need
+ * this VM until the job has completed; vmm_destroy() waits for that. Cancelling ends them.
+ */
+VMM_API int vmm_fork(struct vmm *vm, const struct vmm_fork *options, struct vmm_job **job,
+                     struct vmm_error *err);
+
+/*
+ * Fills an empty VM from the other end of such a socket, in any process, and starts it. Its disks'
+ * changes end with it. An interface has a new MAC address, and no tap unless it is given one.
+ */
+VMM_API int vmm_start_child(struct vmm *vm, int socket, struct vmm_error *err);
+
+/*
+ * Has the agent give a clone this host name, a new machine ID, fresh entropy and the MAC addresses
+ * of its devices. -ENODEV means that it has no agent.
+ */
+VMM_API int vmm_renew_identity(struct vmm *vm, const char *host_name, struct vmm_error *err);
+
+/*
+ * Remembers the VM as it is now, with its disks, for as long as it stays in this process. It
+ * replaces the checkpoint with that tag, by default "default". The guest's writes are slower while
+ * there is one.
+ */
+VMM_API int vmm_checkpoint(struct vmm *vm, const char *tag, struct vmm_job **job,
+                           struct vmm_error *err);
+
+/* Returns the VM to a checkpoint, by default the latest. All checkpoints stay. */
+VMM_API int vmm_rollback(struct vmm *vm, const char *tag, struct vmm_job **job,
+                         struct vmm_error *err);
+
+/* By default, the latest. */
+VMM_API int vmm_delete_checkpoint(struct vmm *vm, const char *tag, struct vmm_job **job,
+                                  struct vmm_error *err);
 
 /* ---- Aging ---- */
 
@@ -652,6 +779,7 @@ VMM_API int vmm_stress(const struct vmm_stress *options, struct vmm_stress_resul
 
 #ifdef __cplusplus
 typedef struct vmm_boot vmm_boot_options;
+typedef struct vmm_fork vmm_fork_options;
 typedef struct vmm_migrate vmm_migrate_options;
 typedef struct vmm_receive vmm_receive_options;
 typedef struct vmm_snapshot vmm_snapshot_options;

@@ -81,6 +81,11 @@ int vmm_get_balloon(struct vmm *vm, struct vmm_balloon_stats *theirs, struct vmm
     return ret ? ret : abi_export(theirs, &stats, err);
 }
 
+int vmm_set_metadata(struct vmm *vm, const char *json, struct vmm_error *err)
+{
+    return machine_set_metadata(vm->machine, json, err);
+}
+
 int vmm_vsock_connect(struct vmm *vm, uint32_t port, int timeout_ms, int *fd, struct vmm_error *err)
 {
     int ret = machine_require_live(vm->machine, err);

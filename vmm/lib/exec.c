@@ -1,8 +1,10 @@
 /* The host's side of the agent protocol. Everything that the agent sends is untrusted. */
 #include <poll.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -16,6 +18,8 @@ _Static_assert(VMM_AGENT_PORT == AGENT_PORT, "the agent listens where the header
 #define SUSPICIOUS_MS              500
 #define FIRST_RETRY_MS             2
 #define LAST_RETRY_MS              50
+#define WINDOW_CHECK_MS            100 /* a library cannot have SIGWINCH */
+#define LONGEST_MS                 (UINT64_C(1) << 40)
 #define MAX_EXIT_STATUS            255
 #define FRAME_BYTES                sizeof(struct agent_frame)
 
@@ -25,10 +29,13 @@ struct exchange {
     int output_fds[STDERR_FILENO + 1];
     bool may_send_input;
     int status; /* -1 until the command has ended */
+    uint64_t deadline_ns;
+    int window_fd; /* the terminal whose size the command's follows, or -1 */
+    struct winsize window;
 
-    /* Holds AGENT_START or one AGENT_INPUT, and up to three frames without data. */
+    /* Holds AGENT_START, AGENT_INPUT or AGENT_RESIZE, and up to four frames without data. */
     size_t sent, queued;
-    uint8_t queue[AGENT_MAX_ARGV_BYTES + 4 * FRAME_BYTES];
+    uint8_t queue[AGENT_MAX_ARGV_BYTES + 5 * FRAME_BYTES];
 
     size_t received;
     struct {
@@ -52,18 +59,69 @@ static void queue_frame(struct exchange *exchange, enum agent_frame_type type, u
     exchange->queued += FRAME_BYTES + length;
 }
 
-static void queue_start(struct exchange *exchange, const char *const *argv)
+/* Returns the new length, which may be over the limit. With no `data` it only counts. */
+static size_t add_word(uint8_t *data, size_t length, char kind, const char *text)
 {
-    size_t length = 0;
+    size_t bytes = text ? !!kind + strlen(text) + 1 : 0;
 
-    for (; *argv; argv++) {
-        size_t bytes = strlen(*argv) + 1;
-        memcpy(next_data(exchange) + length, *argv, bytes);
-        length += bytes;
+    if (data && text) {
+        data[length] = (uint8_t)kind;
+        memcpy(data + length + !!kind, text, bytes - !!kind);
     }
-    queue_frame(exchange, AGENT_START, AGENT_VERSION, length);
+    return length + bytes;
+}
+
+/* Without settings it is of the version that every agent knows. Returns the length. */
+static size_t write_start(uint8_t *data, const struct vmm_command *command,
+                          const struct winsize *window, unsigned *version)
+{
+    char size[16];
+    size_t length = add_word(data, 0, AGENT_SET_USER, command->user);
+
+    snprintf(size, sizeof(size), "%5u %5u", window->ws_row, window->ws_col);
+    length = add_word(data, length, AGENT_SET_TERMINAL, command->terminal ? size : NULL);
+    length = add_word(data, length, AGENT_SET_MAIN, command->main ? "" : NULL);
+    length = add_word(data, length, AGENT_SET_FOLDER, command->folder);
+    for (const char *const *word = command->env; word && *word; word++)
+        length = add_word(data, length, AGENT_SET_VARIABLE, *word);
+    *version = length ? AGENT_VERSION_SETTINGS : AGENT_VERSION_PLAIN;
+    length = add_word(data, length, 0, length ? "" : NULL);
+    for (const char *const *word = command->argv; *word; word++)
+        length = add_word(data, length, 0, *word);
+    return length;
+}
+
+static void queue_start(struct exchange *exchange, const struct vmm_command *command)
+{
+    unsigned version;
+    size_t length = write_start(next_data(exchange), command, &exchange->window, &version);
+
+    queue_frame(exchange, AGENT_START, version, length);
     if (exchange->input_fd < 0)
         queue_frame(exchange, AGENT_INPUT, 0, 0);
+}
+
+/* Returns whether it has changed. A terminal that has no size leaves the usual one. */
+static bool measure_window(struct exchange *exchange)
+{
+    struct winsize now;
+
+    if (exchange->window_fd < 0 || ioctl(exchange->window_fd, TIOCGWINSZ, &now) || !now.ws_col ||
+        (now.ws_row == exchange->window.ws_row && now.ws_col == exchange->window.ws_col))
+        return false;
+    exchange->window = now;
+    return true;
+}
+
+static void follow_window(struct exchange *exchange)
+{
+    if (exchange->queued || !measure_window(exchange))
+        return;
+
+    struct agent_window wire = {htole16(exchange->window.ws_row), htole16(exchange->window.ws_col)};
+
+    memcpy(next_data(exchange), &wire, sizeof(wire));
+    queue_frame(exchange, AGENT_RESIZE, 0, sizeof(wire));
 }
 
 static int read_input(struct exchange *exchange, struct vmm_error *err)
@@ -189,8 +247,22 @@ static int receive_some(struct exchange *exchange, struct vmm_error *err)
     return obey(exchange, frame, err);
 }
 
+/* An agent that does not know the frame, or gets only part of it, hangs the command up. */
+static int time_out(struct exchange *exchange, struct vmm_error *err)
+{
+    queue_frame(exchange, AGENT_KILL, 0, 0);
+    send_queued(exchange);
+    return error_set(err, ETIME, "the command has run out of time");
+}
+
 static int step(struct exchange *exchange, struct vmm_error *err)
 {
+    if (monotonic_ns() >= exchange->deadline_ns)
+        return time_out(exchange, err);
+    follow_window(exchange);
+
+    uint64_t wake_ns =
+        exchange->window_fd < 0 ? DEADLINE_NEVER : deadline_after_ms(WINDOW_CHECK_MS);
     bool wants_input = exchange->may_send_input && !exchange->queued;
     struct pollfd fds[] = {
         {exchange->fd, (short)(POLLIN | (exchange->queued ? POLLOUT : 0)), 0},
@@ -198,7 +270,7 @@ static int step(struct exchange *exchange, struct vmm_error *err)
     };
     int result = 0;
 
-    if (poll(fds, ARRAY_SIZE(fds), -1) < 0)
+    if (poll(fds, ARRAY_SIZE(fds), deadline_poll_ms(min_u64(wake_ns, exchange->deadline_ns))) < 0)
         return errno == EINTR ? 0 : error_errno(err, "cannot wait for the guest's agent");
     if (fds[1].revents)
         result = read_input(exchange, err);
@@ -212,16 +284,17 @@ static int step(struct exchange *exchange, struct vmm_error *err)
 static int import_command(struct vmm_command *ours, const struct vmm_command *theirs,
                           struct vmm_error *err)
 {
-    size_t length = 0;
+    unsigned version;
     int result = abi_import(ours, theirs, err);
 
     if (result)
         return result;
     if (!ours->argv || !ours->argv[0])
         return error_set(err, EINVAL, "there is no command to run");
-    for (const char *const *word = ours->argv; *word; word++)
-        length += strlen(*word) + 1;
-    if (length > AGENT_MAX_ARGV_BYTES)
+    for (const char *const *word = ours->env; word && *word; word++)
+        if (**word == '=' || !strchr(*word, '='))
+            return error_set(err, EINVAL, "the variable '%s' is not NAME=VALUE", *word);
+    if (write_start(NULL, ours, &(struct winsize){0}, &version) > AGENT_MAX_ARGV_BYTES)
         return error_set(err, E2BIG, "the command is over %d bytes; pass the data on its input",
                          AGENT_MAX_ARGV_BYTES);
     return 0;
@@ -245,8 +318,16 @@ int vmm_exec_stream(int fd, const struct vmm_command *command, int *status, stru
     exchange->output_fds[STDERR_FILENO] = ours.stderr_fd;
     exchange->may_send_input = true;
     exchange->status = -1;
+    exchange->deadline_ns = ours.timeout_ms
+                                ? deadline_after_ms((int64_t)min_u64(ours.timeout_ms, LONGEST_MS))
+                                : DEADLINE_NEVER;
+    exchange->window = (struct winsize){.ws_row = 24, .ws_col = 80};
+    exchange->window_fd = -1;
+    if (ours.terminal && (isatty(ours.stdout_fd) || isatty(ours.stdin_fd)))
+        exchange->window_fd = isatty(ours.stdout_fd) ? ours.stdout_fd : ours.stdin_fd;
 
-    queue_start(exchange, ours.argv);
+    measure_window(exchange);
+    queue_start(exchange, &ours);
     while (!result && exchange->status < 0)
         result = step(exchange, err);
     if (!result && status)

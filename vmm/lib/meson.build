@@ -4,6 +4,7 @@ lib_sources += files(
   'devices.c',
   'doctor.c',
   'exec.c',
+  'identity.c',
   'job.c',
   'migrate.c',
   'sandbox.c',

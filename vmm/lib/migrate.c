@@ -1,9 +1,9 @@
 /* The public calls for migration. */
 #include "vmm/migrate/migrate.h"
 
+#include "vmm/base/key.h"
 #include "vmm/lib/handle.h"
 #include "vmm/migrate/address.h"
-#include "vmm/migrate/key.h"
 #include "vmm/migrate/lookup.h"
 
 /* The source's job looks a name up at every connection, and by then it is confined. */

@@ -1,7 +1,8 @@
-/* The public calls for snapshots. */
+/* The public calls for snapshots, forks and checkpoints. */
 #include "vmm/snapshot/snapshot.h"
 
 #include "vmm/lib/handle.h"
+#include "vmm/snapshot/store.h"
 
 static int make_history(struct vmm *vm, struct vmm_error *err)
 {
@@ -23,7 +24,9 @@ int vmm_snapshot(struct vmm *vm, const struct vmm_snapshot *theirs, struct vmm_j
         *job = NULL;
     if (!ret)
         ret = make_history(vm, err);
-    return ret ? ret : snapshot_start(vm->history, &options, job, err);
+    return ret ? ret
+               : (options.store_fd ? store_save_start : snapshot_start)(vm->history, &options, job,
+                                                                        err);
 }
 
 int vmm_restore(struct vmm *vm, const struct vmm_restore *theirs, struct vmm_error *err)
@@ -33,7 +36,50 @@ int vmm_restore(struct vmm *vm, const struct vmm_restore *theirs, struct vmm_err
 
     if (!ret)
         ret = make_history(vm, err);
-    return ret ? ret : snapshot_restore(vm->history, &options, err);
+    return ret ? ret
+               : (options.store_fd ? store_restore : snapshot_restore)(vm->history, &options, err);
+}
+
+int vmm_fork(struct vmm *vm, const struct vmm_fork *theirs, struct vmm_job **job,
+             struct vmm_error *err)
+{
+    struct vmm_fork options;
+    int ret = abi_import(&options, theirs, err);
+
+    if (job)
+        *job = NULL;
+    return ret ? ret : fork_start(vm->machine, &options, job, err);
+}
+
+int vmm_start_child(struct vmm *vm, int socket, struct vmm_error *err)
+{
+    return child_start(vm->machine, socket, err);
+}
+
+static int act(struct vmm *vm, enum checkpoint_action action, const char *tag, struct vmm_job **job,
+               struct vmm_error *err)
+{
+    int ret = make_history(vm, err);
+
+    if (job)
+        *job = NULL;
+    return ret ? ret : checkpoint_start(vm->history, action, tag, job, err);
+}
+
+int vmm_checkpoint(struct vmm *vm, const char *tag, struct vmm_job **job, struct vmm_error *err)
+{
+    return act(vm, CHECKPOINT_TAKE, tag, job, err);
+}
+
+int vmm_delete_checkpoint(struct vmm *vm, const char *tag, struct vmm_job **job,
+                          struct vmm_error *err)
+{
+    return act(vm, CHECKPOINT_DELETE, tag, job, err);
+}
+
+int vmm_rollback(struct vmm *vm, const char *tag, struct vmm_job **job, struct vmm_error *err)
+{
+    return act(vm, CHECKPOINT_ROLL_BACK, tag, job, err);
 }
 
 int vmm_inspect(const char *path, struct vmm_snapshot_info *theirs, vmm_device_fn report,

@@ -96,7 +96,8 @@ int vmm_reboot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *er
     int ret;
 
     machine_wait(vm->machine, 0, &reason, NULL);
-    if (!devices || reason == VMM_EXIT_NONE || reason == VMM_EXIT_MIGRATED)
+    if (!devices || reason == VMM_EXIT_NONE || reason == VMM_EXIT_MIGRATED ||
+        reason == VMM_EXIT_PARKED)
         return error_set(err, EINVAL, "only a VM that has run and has ended here can be rebooted");
 
     bool has_balloon = !devices_get_balloon(devices, &balloon, NULL);
@@ -117,6 +118,11 @@ int vmm_reboot(struct vmm *vm, const struct vmm_boot *boot, struct vmm_error *er
     return ret ? error_copy(err, &error) : 0;
 }
 
+const char *vmm_get_note(struct vmm *vm)
+{
+    return machine_note(vm->machine);
+}
+
 const char *vmm_state_name(enum vmm_state state)
 {
     return machine_state_name(state);
@@ -128,7 +134,7 @@ const char *vmm_exit_name(enum vmm_exit reason)
         [VMM_EXIT_NONE] = "none",         [VMM_EXIT_POWER_OFF] = "poweroff",
         [VMM_EXIT_RESET] = "reboot",      [VMM_EXIT_STOPPED] = "stopped",
         [VMM_EXIT_MIGRATED] = "migrated", [VMM_EXIT_FAILED] = "error",
-        [VMM_EXIT_PANIC] = "panic",
+        [VMM_EXIT_PANIC] = "panic",       [VMM_EXIT_PARKED] = "parked",
     };
 
     return (size_t)reason < ARRAY_SIZE(names) ? names[reason] : "unknown";
@@ -147,6 +153,11 @@ int vmm_pause(struct vmm *vm, struct vmm_error *err)
 int vmm_resume(struct vmm *vm, struct vmm_error *err)
 {
     return machine_resume(vm->machine, err);
+}
+
+void vmm_run_until(struct vmm *vm, uint64_t boottime_ns)
+{
+    machine_run_until(vm->machine, max_u64(boottime_ns, 1));
 }
 
 void vmm_stop(struct vmm *vm)

@@ -112,7 +112,8 @@ int machine_begin_change(struct machine *machine, bool exclusive, struct vmm_err
     if (!ret && machine->frozen)
         return error_set(err, EBUSY, "the VM's state is being saved; try again");
     if (!ret && exclusive && machine->job && job_wait(machine->job, 0, NULL) == -EINPROGRESS)
-        return error_set(err, EBUSY, "a disk cannot change during a migration or a snapshot");
+        return error_set(err, EBUSY,
+                         "a disk cannot change during a migration, a snapshot or another job");
     return ret;
 }
 
@@ -120,4 +121,22 @@ int machine_end_change(struct machine *machine, int result)
 {
     pthread_mutex_unlock(&machine->transition);
     return result;
+}
+
+const char *machine_note(const struct machine *machine)
+{
+    return machine->assembled && machine->note ? machine->note : "";
+}
+
+int machine_set_metadata(struct machine *machine, const char *text, struct vmm_error *err)
+{
+    int ret;
+
+    if (!text)
+        return error_set(err, EINVAL, "give the metadata as JSON");
+    /* Assembly holds it while it starts the loop. */
+    pthread_mutex_lock(&machine->transition);
+    ret = devices_set_metadata(&machine->device_env, text, err);
+    pthread_mutex_unlock(&machine->transition);
+    return ret;
 }

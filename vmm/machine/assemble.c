@@ -21,7 +21,32 @@
 
 static void guest_exited(void *opaque, enum vmm_exit reason, const struct vmm_error *error)
 {
-    machine_exit(opaque, reason, error);
+    struct machine *machine = opaque;
+
+    pthread_mutex_lock(&machine->lock);
+
+    bool later = machine->lingers;
+
+    if (later && !machine->late_reason) {
+        machine->late_reason = reason;
+        machine->late_error = error ? *error : (struct vmm_error){0};
+    }
+    pthread_mutex_unlock(&machine->lock);
+    if (!later)
+        machine_exit(machine, reason, error);
+}
+
+void machine_linger(struct machine *machine, bool linger)
+{
+    pthread_mutex_lock(&machine->lock);
+
+    enum vmm_exit reason = machine->late_reason;
+    struct vmm_error error = machine->late_error;
+
+    machine->lingers = linger;
+    pthread_mutex_unlock(&machine->lock);
+    if (!linger && reason)
+        machine_exit(machine, reason, &error);
 }
 
 static int attach_device(struct device_env *env, enum slot_kind kind,
@@ -71,6 +96,7 @@ static int build_vm(struct machine *machine, const struct cpu_baseline *baseline
         .baseline = baseline,
         .cpu_mode = machine->config.cpu_mode,
         .halt_poll_ns = machine->config.halt_poll_ns,
+        .run_until_ns = &machine->run_until_ns,
         .log = &machine->log,
         .spawner = &machine->spawner,
         .exited = guest_exited,
@@ -122,13 +148,16 @@ static int build(struct machine *machine, const struct vmm_boot *boot, struct st
     free(baseline);
     if (!ret)
         ret = loop_create(&machine->loop, err);
-    machine->device_env = (struct device_env){.memory = machine->memory,
-                                              .loop = machine->loop,
-                                              .log = &machine->log,
-                                              .spawner = &machine->spawner,
-                                              .paged = machine->needs & (CAN_FETCH | CAN_EVICT),
-                                              .attach = attach_device,
-                                              .doorbell = add_doorbell};
+    pthread_mutex_lock(&machine->transition);
+    machine->device_env.memory = machine->memory;
+    machine->device_env.loop = machine->loop;
+    machine->device_env.log = &machine->log;
+    machine->device_env.spawner = &machine->spawner;
+    machine->device_env.creates_taps = machine->config.flags & VMM_CONFIG_CREATE_TAPS;
+    machine->device_env.disk_folder = machine->config.disk_folder;
+    machine->device_env.paged = machine->needs & (CAN_FETCH | CAN_EVICT);
+    machine->device_env.attach = attach_device;
+    machine->device_env.doorbell = add_doorbell;
     if (!ret)
         ret = devices_create(&machine->device_env, &machine->config, boot, saved, &machine->devices,
                              err);
@@ -136,6 +165,7 @@ static int build(struct machine *machine, const struct vmm_boot *boot, struct st
         ret = watch_for_halt(machine, err);
     if (!ret)
         ret = loop_start(machine->loop, &machine->spawner, err);
+    pthread_mutex_unlock(&machine->transition);
     if (!ret)
         ret = vcpus_start(machine->vm, machine->config.pin_cpus, machine->config.pin_count, err);
     if (ret)
@@ -167,7 +197,7 @@ void machine_take_apart(struct machine *machine)
     memory_destroy(machine->memory);
     machine_adopt_memory(machine, -1);
     machine->devices = NULL;
-    machine->loop = NULL;
+    machine->device_env.loop = machine->loop = NULL;
     machine->vm = NULL;
     machine->memory = NULL;
 }
@@ -220,7 +250,15 @@ int machine_boot(struct machine *machine, const struct vmm_boot *boot, struct vm
     if (ret)
         return ret;
 
+    if (boot->note && !machine->former_shape) {
+        if (strlen(boot->note) > VMM_MAX_NOTE)
+            return error_set(err, E2BIG, "a VM's note can have %d bytes at most", VMM_MAX_NOTE);
+        machine->note = strdup(boot->note);
+        if (!machine->note)
+            return error_no_memory(err);
+    }
     shape->builtin = boot->builtin != NULL;
+    image.timed = boot->boot_timer;
     ret = shape->builtin
               ? describe_builtin(boot, shape->cpus, &image, cmdline, sizeof(cmdline), err)
               : open_kernel(boot, shape->memory_bytes, &image, err);
@@ -268,27 +306,69 @@ int machine_read_shape(struct state *saved, struct machine_shape *shape, struct 
     return config_check_shape(shape, err);
 }
 
-int machine_save_shape(struct machine *machine, struct state *shape, struct vmm_error *err)
+static int code_note(struct machine *machine, struct state *shape, struct vmm_error *err)
+{
+    bool reading = state_reading(shape);
+
+    if (reading ? !state_has(shape, "NOTE", 0) : !machine->note)
+        return 0;
+    if (reading && !(machine->note = calloc(1, VMM_MAX_NOTE + 1)))
+        return error_no_memory(err);
+    codec_string(state_begin(shape, "NOTE", 0, 1), machine->note, VMM_MAX_NOTE + 1);
+    return state_end(shape, err);
+}
+
+int machine_list_disks(struct machine *machine, enum disk_choice choice, struct disk_set *disks,
+                       struct vmm_error *err)
+{
+    return disk_set_make(machine->devices, choice, disks, err);
+}
+
+void machine_disinherit(struct machine *machine)
+{
+    machine->device_env.forked = true;
+}
+
+void machine_forget(struct machine *machine)
+{
+    machine->torn = true;
+    devices_forget(machine->devices);
+}
+
+int machine_check_whole(const struct machine *machine, struct vmm_error *err)
+{
+    return machine->torn ? error_set(err, EIO, "a rollback has failed half way; roll back again")
+                         : 0;
+}
+
+int machine_save_shape(struct machine *machine, const struct disk_set *disks, struct state *shape,
+                       struct vmm_error *err)
 {
     int ret = code_shape(shape, &machine->shape, err);
 
     if (!ret)
+        ret = code_note(machine, shape, err);
+    if (!ret)
         ret = guest_ops.save_model(machine->vm, shape, err);
-    return ret ? ret : devices_save_shape(machine->devices, shape, err);
+    return ret ? ret : devices_save_shape(machine->devices, disks, shape, err);
 }
 
 int machine_assemble(struct machine *machine, struct state *shape, struct vmm_error *err)
 {
     int ret = machine_read_shape(shape, &machine->shape, err);
 
+    if (!ret)
+        ret = code_note(machine, shape, err);
     return ret ? ret : build(machine, NULL, shape, err);
 }
 
 /* Devices come first, so that the interrupt controllers are saved with all that they raised. */
 int machine_save(struct machine *machine, struct state *state, struct vmm_error *err)
 {
-    int ret = devices_save(machine->devices, state, err);
+    int ret = machine_check_whole(machine, err);
 
+    if (!ret)
+        ret = devices_save(machine->devices, state, err);
     return ret ? ret : guest_ops.save(machine->vm, state, err);
 }
 
@@ -314,5 +394,9 @@ int machine_load(struct machine *machine, struct state *state, enum wake_reason 
         ret = devices_load(machine->devices, state, wake, err);
     if (!ret)
         ret = state_check_all_read(state, err);
-    return ret ? ret : devices_claim(machine->devices, err);
+    machine->torn = machine->torn && ret;
+    /* A migration's target promises to take the guest, so it cannot wait. */
+    return ret || (wake == WAKE_RESTORED && machine->config.flags & VMM_CONFIG_CLAIM_LATE)
+               ? ret
+               : devices_claim(machine->devices, err);
 }

@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "vmm/base/abi.h"
 #include "vmm/base/util.h"
@@ -51,6 +52,9 @@ static int check(const struct vmm_config *config, struct vmm_error *err)
         (unsigned)config->faults > VMM_FAULTS_SINGLE ||
         (unsigned)config->cpu_mode > VMM_CPU_DEDICATED)
         return error_set(err, EINVAL, "unknown memory backend, fault mode or CPU mode");
+    if (config->flags & ~(uint64_t)(VMM_CONFIG_CREATE_TAPS | VMM_CONFIG_CLAIM_LATE))
+        return error_set(err, EINVAL,
+                         "the configuration has flags that this version does not know");
     if (config->pin_count > CPU_SETSIZE)
         return error_set(err, EINVAL, "at most %d CPUs can be listed for pinning", CPU_SETSIZE);
     if (config->halt_poll_ns < -1 || config->halt_poll_ns > (int64_t)NS_PER_SEC)
@@ -61,8 +65,7 @@ static int check(const struct vmm_config *config, struct vmm_error *err)
 static int duplicate_fd(int from, int *to, struct vmm_error *err)
 {
     *to = from < 0 ? -1 : fcntl(from, F_DUPFD_CLOEXEC, 3);
-    return from >= 0 && *to < 0 ? error_errno(err, "cannot use descriptor %d as the console", from)
-                                : 0;
+    return from >= 0 && *to < 0 ? error_errno(err, "cannot use descriptor %d", from) : 0;
 }
 
 static int copy_console(struct vmm_config *to, const struct vmm_console *from,
@@ -77,6 +80,23 @@ static int copy_console(struct vmm_config *to, const struct vmm_console *from,
     console->output_fd = -1;
     ret = duplicate_fd(from->input_fd, &console->input_fd, err);
     return ret ? ret : duplicate_fd(from->output_fd, &console->output_fd, err);
+}
+
+/* Replaces a caller's struct with a copy, or after a failure with NULL. */
+static int own_metadata(const struct vmm_metadata **metadata, bool *no_memory,
+                        struct vmm_error *err)
+{
+    struct vmm_metadata *copy = NULL;
+    int ret = *metadata ? import_array((void **)&copy, sizeof(*copy), *metadata, 1, err) : 0;
+
+    if (ret) {
+        free(copy);
+        copy = NULL;
+    }
+    if (copy)
+        own(&copy->address, no_memory);
+    *metadata = copy;
+    return ret;
 }
 
 static int copy_devices(struct vmm_config *to, const struct vmm_config *from, bool *no_memory,
@@ -95,13 +115,18 @@ static int copy_devices(struct vmm_config *to, const struct vmm_config *from, bo
     for (; to->disk_count < from->disk_count; to->disk_count++) {
         own(&disks[to->disk_count].path, no_memory);
         own(&disks[to->disk_count].id, no_memory);
+        own(&disks[to->disk_count].overlay, no_memory);
     }
-    for (; to->net_count < from->net_count; to->net_count++) {
+    for (; !ret && to->net_count < from->net_count; to->net_count++) {
+        ret = own_metadata(&nets[to->net_count].metadata, no_memory, err);
+        if (nets[to->net_count].stream_fd &&
+            duplicate_fd(nets[to->net_count].stream_fd, &nets[to->net_count].stream_fd, err))
+            ret = -EBADF;
         own(&nets[to->net_count].tap, no_memory);
         own(&nets[to->net_count].id, no_memory);
         own(&nets[to->net_count].mac, no_memory);
     }
-    return 0;
+    return ret;
 }
 
 int config_copy(struct vmm_config *to, const struct vmm_config *from, struct vmm_error *err)
@@ -125,6 +150,7 @@ int config_copy(struct vmm_config *to, const struct vmm_config *from, struct vmm
     to->disk_count = to->net_count = 0;
     own(&to->vsock_path, &no_memory);
     own(&to->cold_store, &no_memory);
+    own(&to->disk_folder, &no_memory);
     ret = copy_devices(to, from, &no_memory, err);
     if (!ret && from->console)
         ret = copy_console(to, from->console, err);
@@ -138,11 +164,17 @@ void config_free(struct vmm_config *config)
     for (size_t i = 0; i < config->disk_count; i++) {
         free((void *)config->disks[i].path);
         free((void *)config->disks[i].id);
+        free((void *)config->disks[i].overlay);
     }
     for (size_t i = 0; i < config->net_count; i++) {
+        if (config->nets[i].stream_fd > 0)
+            close(config->nets[i].stream_fd);
         free((void *)config->nets[i].tap);
         free((void *)config->nets[i].id);
         free((void *)config->nets[i].mac);
+        if (config->nets[i].metadata)
+            free((void *)config->nets[i].metadata->address);
+        free((void *)config->nets[i].metadata);
     }
     if (console) {
         close_fd(&console->input_fd);
@@ -154,6 +186,7 @@ void config_free(struct vmm_config *config)
     free((void *)config->pin_cpus);
     free((void *)config->vsock_path);
     free((void *)config->cold_store);
+    free((void *)config->disk_folder);
 }
 
 int config_check_shape(const struct machine_shape *shape, struct vmm_error *err)

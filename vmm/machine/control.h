@@ -20,12 +20,17 @@ int machine_boot(struct machine *machine, const struct vmm_boot *boot, struct vm
 /* Of a machine that has exited: keeps its shape, and makes it empty for machine_boot() again. */
 int machine_reset(struct machine *machine, struct vmm_error *err);
 
+void machine_run_until(struct machine *machine, uint64_t boottime_ns);
 int machine_pause(struct machine *machine, struct vmm_error *err);
 int machine_ctrl_alt_del(struct machine *machine, struct vmm_error *err);
 
 /* As vmm_event_fd() and vmm_take_events(). */
 int machine_event_fd(const struct machine *machine);
 unsigned machine_take_events(struct machine *machine);
+
+/* As vmm_get_note() and vmm_set_metadata(). */
+const char *machine_note(const struct machine *machine);
+int machine_set_metadata(struct machine *machine, const char *text, struct vmm_error *err);
 
 enum vmm_backend machine_backend(struct machine *machine);
 

@@ -1,4 +1,5 @@
 /* A machine's life: from empty, through running and paused, to exited. */
+#include <jansson.h>
 #include <stdlib.h>
 
 #include "vmm/base/host.h"
@@ -140,7 +141,11 @@ void machine_destroy(struct machine *machine)
         return;
     machine_exit(machine, VMM_EXIT_STOPPED, NULL);
     machine_take_apart(machine);
+    for (size_t i = 0; i < ARRAY_SIZE(machine->device_env.kept_disks); i++)
+        disk_close(machine->device_env.kept_disks[i]);
     state_free(machine->former_shape);
+    json_decref(machine->device_env.metadata);
+    free(machine->note);
     close_fd(&machine->paging.device_fd);
     close_fd(&machine->paging.pagemap_fd);
     close_fd(&machine->kvm_fd);
@@ -154,7 +159,7 @@ int machine_reset(struct machine *machine, struct vmm_error *err)
     struct state *shape = state_new();
     const void *blob;
     size_t bytes;
-    int ret = shape ? machine_save_shape(machine, shape, err) : error_no_memory(err);
+    int ret = shape ? machine_save_shape(machine, NULL, shape, err) : error_no_memory(err);
 
     if (!ret)
         ret = state_encode(shape, &blob, &bytes, err);
@@ -163,10 +168,12 @@ int machine_reset(struct machine *machine, struct vmm_error *err)
     state_free(shape);
     if (ret)
         return ret;
+    devices_keep_disks(machine->devices);
     machine_take_apart(machine);
     machine->state = VMM_STATE_EMPTY;
-    machine->exit_reason = VMM_EXIT_NONE;
-    machine->reserved = machine->frozen = false;
+    machine->exit_reason = machine->late_reason = VMM_EXIT_NONE;
+    machine->lingers = false;
+    machine->reserved = machine->frozen = machine->torn = false;
     machine->stopped = true;
     machine->needs &= ~(CAN_FETCH | CAN_PREFILL | CAN_MAP | CAN_DELEGATE);
     return machine_require(machine, 0, err);
@@ -314,8 +321,11 @@ static int stop_guest(struct machine *machine, struct vmm_error *err)
 static int settle(struct machine *machine, enum vmm_state state, struct vmm_error *err)
 {
     bool held_by_job = machine->frozen;
-    int ret = machine->stopped && !held_by_job ? devices_claim(machine->devices, err) : 0;
+    bool later = state == VMM_STATE_PAUSED && machine->config.flags & VMM_CONFIG_CLAIM_LATE;
+    int ret = held_by_job ? 0 : machine_check_whole(machine, err);
 
+    if (!ret && machine->stopped && !held_by_job && !later)
+        ret = devices_claim(machine->devices, err);
     if (ret) {
         set_state(machine, VMM_STATE_PAUSED, NULL);
         return ret;
@@ -342,6 +352,13 @@ void machine_await_resume(struct machine *machine)
     if (machine->state == VMM_STATE_INCOMING)
         set_state_locked(machine, VMM_STATE_PAUSED);
     pthread_mutex_unlock(&machine->lock);
+}
+
+void machine_run_until(struct machine *machine, uint64_t boottime_ns)
+{
+    machine->run_until_ns = boottime_ns;
+    if (machine->assembled)
+        vcpus_look_again(machine->vm);
 }
 
 int machine_pause(struct machine *machine, struct vmm_error *err)

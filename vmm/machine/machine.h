@@ -14,8 +14,7 @@
  */
 #pragma once
 
-#include "vmm/base/state.h"
-#include "vmm/core/device.h"
+#include "devices/disk_set.h"
 #include "vmm/machine/keeper.h"
 
 #define MACHINE_MAX_MEMORY_BYTES (UINT64_C(1) << 41)
@@ -63,6 +62,10 @@ bool machine_can_share(const struct machine *machine);
 /* If so, has machine_assemble() use what pager_share() gave. Takes `fd`; -1 undoes it. */
 void machine_adopt_memory(struct machine *machine, int fd);
 
+/* Has machine_assemble() make a fork's child, which gets none of its parent's files or addresses.
+ */
+void machine_disinherit(struct machine *machine);
+
 /*
  * Builds the machine that machine_save_shape() described, with zeroed memory, or names what this
  * host lacks. Its time does not grow with memory.
@@ -80,8 +83,13 @@ void machine_await_resume(struct machine *machine);
 
 /* ---- Saving ---- */
 
-/* The guest may be running. */
-int machine_save_shape(struct machine *machine, struct state *shape, struct vmm_error *err);
+/* As disk_set_make(). Release the set even if it fails. */
+int machine_list_disks(struct machine *machine, enum disk_choice choice, struct disk_set *disks,
+                       struct vmm_error *err);
+
+/* The guest may be running. `disks`, if not NULL, go along with it. */
+int machine_save_shape(struct machine *machine, const struct disk_set *disks, struct state *shape,
+                       struct vmm_error *err);
 
 /* Reads and checks the first section of a saved shape, which may be for another host. */
 int machine_read_shape(struct state *saved, struct machine_shape *shape, struct vmm_error *err);
@@ -94,6 +102,9 @@ int machine_thaw(struct machine *machine, struct vmm_error *err);
 
 /* While frozen. It may dirty guest memory, so sync the dirty log afterwards. */
 int machine_save(struct machine *machine, struct state *state, struct vmm_error *err);
+
+/* While frozen. Until a machine_load() has succeeded, the guest can neither run nor be saved. */
+void machine_forget(struct machine *machine);
 
 /* As vmm_list_devices(). */
 int machine_list_devices(struct machine *machine, vmm_device_fn report, void *opaque,
@@ -114,6 +125,9 @@ int machine_resume(struct machine *machine, struct vmm_error *err);
 
 /* Any thread; never blocks. The first reason stands. Aborts the job and shuts the pager down. */
 void machine_exit(struct machine *machine, enum vmm_exit reason, const struct vmm_error *error);
+
+/* While set, a guest that ends by itself only stops, so that a job can finish. Any thread. */
+void machine_linger(struct machine *machine, bool linger);
 
 /* machine_exit() with VMM_EXIT_FAILED. Returns the error's code. */
 int machine_fail(struct machine *machine, const struct vmm_error *error);

@@ -129,6 +129,7 @@ int dial_workers(struct outgoing *out, struct vmm_error *err)
         .bandwidth_bytes = out->bandwidth_bytes,
         .with_heat = out->side.features & WIRE_FEATURE_HEAT,
         .whole_blocks = out->acceptance.whole_blocks,
+        .disks = &out->side.disks,
     };
     int ret = push_create(&config, &out->push, err);
 

@@ -21,6 +21,7 @@ struct bulk_link {
     struct link *link;
     struct thread thread;
     struct page_stage stage;
+    uint8_t *room; /* for blocks */
 };
 
 struct intake {
@@ -29,6 +30,7 @@ struct intake {
     struct pager *pager;
     struct pager_layout layout;
     struct keeper *keeper;
+    struct disk_set disks;
     struct heat *heat; /* NULL unless the source sends it */
     unsigned demand_count, bulk_count;
     struct demand_link demands[WIRE_MAX_DEMAND_LINKS];
@@ -57,6 +59,13 @@ static int read_data(struct intake *intake, struct link *link, const struct page
     return ret;
 }
 
+static void count_blocks(struct intake *intake, const struct page_range *range)
+{
+    intake->session->disk_bytes += (bitmap_count(range->carried, 0, range->count) -
+                                    bitmap_count(range->zero, 0, range->count)) *
+                                   intake->layout.page_bytes;
+}
+
 /* ---- Faults ---- */
 
 static int exchange(struct intake *intake, struct link *link, struct page_fetch *fetch,
@@ -79,6 +88,8 @@ static int exchange(struct intake *intake, struct link *link, struct page_fetch 
         bitmap_count(range->carried, 0, range->count) != range->count)
         return error_set(err, EPROTO, "the source sent other pages than it was asked for");
     ret = read_data(intake, link, range, 0, range->count, fetch->data, err);
+    if (fetch->first >= intake->layout.pages)
+        count_blocks(intake, range);
     if (!ret)
         memcpy(fetch->zero, range->zero, bitmap_words(range->count) * sizeof(uint64_t));
     return ret;
@@ -219,7 +230,29 @@ static int install_pages(struct bulk_link *bulk, const struct page_range *range,
     if (!intake->paging)
         return ret;
     follow_speed(intake, session_measure(intake->session));
-    if (!pager_absent_pages(intake->pager))
+    if (!intake_absent_pages(intake, NULL))
+        event_signal(intake->event_fd);
+    return ret;
+}
+
+static int store_blocks(struct bulk_link *bulk, const struct placed_disk *placed,
+                        const struct message *message, struct vmm_error *err)
+{
+    struct intake *intake = bulk->intake;
+    const struct page_range *range = &message->pages;
+    int ret = bulk->room || (bulk->room = malloc(DISK_MAX_BYTES))
+                  ? read_data(intake, bulk->link, range, 0, range->count, bulk->room, err)
+                  : error_no_memory(err);
+
+    if (ret)
+        return ret;
+    count_blocks(intake, range);
+    pthread_rwlock_rdlock(&intake->phase);
+    ret = !intake->paging && intake->sealed
+              ? wire_unexpected(message, err)
+              : disks_store(placed, range, bulk->room, intake->paging, err);
+    pthread_rwlock_unlock(&intake->phase);
+    if (intake->paging && !intake_absent_pages(intake, NULL))
         event_signal(intake->event_fd);
     return ret;
 }
@@ -228,8 +261,11 @@ static int store_pages(struct bulk_link *bulk, const struct message *message, st
 {
     struct intake *intake = bulk->intake;
     const struct page_range *range = &message->pages;
+    const struct placed_disk *placed = disks_locate(&intake->disks, range->first, range->count);
     int ret;
 
+    if (placed)
+        return store_blocks(bulk, placed, message, err);
     if (!range_within(range->first, range->count, intake->layout.pages) ||
         range->first % intake->layout.pmd_pages + range->count > intake->layout.pmd_pages)
         return error_set(err, EPROTO, "the source sent pages that the guest does not have");
@@ -291,6 +327,9 @@ static void take_pages(void *opaque)
 int intake_create(const struct intake_config *config, struct intake **out, struct vmm_error *err)
 {
     const struct pager_layout *layout = &config->memory->layout;
+    struct disk_set disks = config->disks
+                                ? *config->disks
+                                : (struct disk_set){.end = layout->pages, .pages = layout->pages};
     struct intake *intake = malloc(sizeof(*intake));
     int ret = 0;
 
@@ -301,15 +340,17 @@ int intake_create(const struct intake_config *config, struct intake **out, struc
         .session = config->session,
         .pager = config->memory->pager,
         .keeper = config->keeper,
+        .disks = disks,
         .heat = config->with_heat ? &config->memory->heat : NULL,
         .layout = *layout,
-        .demand_count =
-            config->may_page ? (unsigned)min_u64(layout->lanes, WIRE_MAX_DEMAND_LINKS) : 0,
+        .demand_count = config->may_page ? (unsigned)min_u64(layout->lanes + !!disks.count,
+                                                             WIRE_MAX_DEMAND_LINKS)
+                                         : 0,
         .bulk_count = config->bulk_links,
         .event_fd = event_create(),
         .phase = PTHREAD_RWLOCK_INITIALIZER,
         .copied = bitmap_new(layout->pages),
-        .stale = bitmap_new(layout->pages),
+        .stale = bitmap_new(disks.end),
     };
     for (unsigned i = 0; i < intake->demand_count; i++)
         pthread_mutex_init(&intake->demands[i].lock, NULL);
@@ -320,6 +361,8 @@ int intake_create(const struct intake_config *config, struct intake **out, struc
         ret = error_no_memory(err);
     else if (config->shared)
         bitmap_set(intake->copied, 0, layout->pages);
+    if (!ret && config->may_page)
+        ret = disks_attach(&disks, &intake->source, intake->demand_count - 1, err);
     if (ret)
         intake_destroy(intake);
     else
@@ -332,6 +375,8 @@ void intake_destroy(struct intake *intake)
     if (!intake)
         return;
     close_fd(&intake->event_fd);
+    for (unsigned i = 0; i < intake->bulk_count; i++)
+        free(intake->bulks[i].room);
     free(intake->copied);
     free(intake->stale);
     free(intake);
@@ -438,9 +483,10 @@ static int mark_stale(struct intake *intake, const struct message *stale, struct
 
     if (!stale)
         return 0;
-    ret = wire_unpack_bitmap(stale, intake->stale, intake->layout.pages, err);
+    ret = wire_unpack_bitmap(stale, intake->stale, intake->disks.end, err);
     if (!ret && first)
         ret = check_all_copied(intake, intake->stale, err);
+    disks_invalidate(&intake->disks, intake->stale);
     return ret ? ret : invalidate_stale(intake, err);
 }
 
@@ -477,10 +523,26 @@ int intake_finish(struct intake *intake, struct vmm_error *err)
     return intake->paging ? pager_finish(intake->pager, &intake->source, err) : 0;
 }
 
+uint64_t intake_absent_pages(struct intake *intake, uint64_t *bitmap)
+{
+    if (bitmap)
+        pager_absent_bitmap(intake->pager, bitmap);
+    return pager_absent_pages(intake->pager) + disks_absent(&intake->disks, bitmap);
+}
+
 uint64_t intake_present_pages(struct intake *intake)
 {
-    return intake->paging ? intake->layout.pages - pager_absent_pages(intake->pager)
-                          : bitmap_count(intake->copied, 0, intake->layout.pages);
+    uint64_t all = intake->disks.pages, pages = intake->layout.pages;
+
+    if (intake->paging || intake->committed)
+        return all - intake_absent_pages(intake, NULL);
+    return bitmap_count(intake->copied, 0, pages) +
+           min_u64(all - pages, intake->session->disk_bytes / intake->layout.page_bytes);
+}
+
+uint64_t intake_total_pages(struct intake *intake)
+{
+    return intake->disks.pages;
 }
 
 int intake_event_fd(const struct intake *intake)

@@ -8,9 +8,8 @@
  */
 #pragma once
 
-#include "vmm/core/memory.h"
 #include "vmm/machine/keeper.h"
-#include "vmm/migrate/session.h"
+#include "vmm/migrate/disks.h"
 
 struct intake;
 
@@ -21,7 +20,8 @@ struct intake_config {
     unsigned bulk_links;
     bool may_page; /* otherwise it has no demand connections, and needs no userfaultfd */
     bool with_heat;
-    bool shared; /* with the source, so that all pages are here already */
+    bool shared;                  /* with the source, so that all pages are here already */
+    const struct disk_set *disks; /* that come too, or NULL */
 };
 
 int intake_create(const struct intake_config *config, struct intake **intake,
@@ -54,8 +54,12 @@ void intake_commit(struct intake *intake);
 /* Once nothing is absent: has the pager finish the source. */
 int intake_finish(struct intake *intake, struct vmm_error *err);
 
-/* Any thread. How many pages are here. */
+/* Any thread. How many pages and blocks are absent. Adds them to `bitmap`, unless that is NULL. */
+uint64_t intake_absent_pages(struct intake *intake, uint64_t *bitmap);
+
+/* Any thread. How many are here. */
 uint64_t intake_present_pages(struct intake *intake);
+uint64_t intake_total_pages(struct intake *intake);
 
 /* Readable when the last page may have arrived, until drained. */
 int intake_event_fd(const struct intake *intake);

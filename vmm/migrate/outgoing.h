@@ -16,6 +16,7 @@ struct outgoing {
     struct push *push;
 
     struct dirty_consumer dirty;
+    struct disk_watch watches[VMM_MAX_DISKS];
     uint64_t *_Atomic pending; /* the pages that the target lacks; the dirty log's, if it is open */
     uint64_t *declared_stale;  /* of those, the ones it has been told of, after a precopy */
     bool postcopy;             /* the guest will start there without them */
@@ -59,6 +60,10 @@ int dial_expect(struct outgoing *out, enum message_type type, struct message *me
 
 /* Copies while the guest runs, until it is time to stop it. Sets `postcopy`. */
 int precopy_run(struct outgoing *out, struct vmm_error *err);
+
+/* In place of that: tells the target which pages and blocks it lacks, while the guest still runs.
+ */
+int precopy_skip(struct outgoing *out, struct vmm_error *err);
 
 /* With the guest stopped and saved: sends what has changed since, or for a postcopy names it. */
 int precopy_finish(struct outgoing *out, struct vmm_error *err);

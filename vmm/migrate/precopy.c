@@ -70,11 +70,11 @@ static double estimate_ns(const struct outgoing *out, const struct round *round,
     return (double)pages * (page_ns > paced_ns ? page_ns : paced_ns);
 }
 
-static int declare_stale(struct outgoing *out, struct vmm_error *err)
+static int declare_stale(struct outgoing *out, const uint64_t *set, const uint64_t *known,
+                         struct vmm_error *err)
 {
     struct message message = {.type = MESSAGE_STALE};
-    int ret = wire_pack_bitmap(out->pending, out->declared_stale, out->memory->layout.pages,
-                               &message, err);
+    int ret = wire_pack_bitmap(set, known, out->side.disks.end, &message, err);
 
     if (!ret)
         ret = session_send(&out->side.session, &message, err);
@@ -82,31 +82,42 @@ static int declare_stale(struct outgoing *out, struct vmm_error *err)
     return ret;
 }
 
-/* The target drops most of its stale pages now, so that this adds nothing to the downtime. */
-static int prepare_postcopy(struct outgoing *out, struct vmm_error *err)
+/*
+ * The target drops most of its stale pages now, so that this adds nothing to the downtime. It knows
+ * of the first `implied`. The list is made from a copy, since disks add to `pending` at any time.
+ */
+static int prepare_postcopy(struct outgoing *out, uint64_t implied, struct vmm_error *err)
 {
-    uint64_t pages = out->memory->layout.pages;
+    uint64_t pages = out->side.disks.end, *stale = out->declared_stale = bitmap_new(pages);
     struct message message;
-    int ret = declare_stale(out, err);
+    int ret;
 
-    if (ret)
-        return ret;
-    out->postcopy = true;
-    out->declared_stale = bitmap_new(pages);
-    if (!out->declared_stale)
+    if (!stale)
         return error_no_memory(err);
-    bitmap_or(out->declared_stale, out->pending, pages);
-    return dial_expect(out, MESSAGE_MARK, &message, err);
+    out->postcopy = true;
+    bitmap_or(stale, out->pending, pages);
+    bitmap_clear(stale, 0, implied);
+    ret = declare_stale(out, stale, NULL, err);
+    bitmap_set(stale, 0, implied);
+    return ret ? ret : dial_expect(out, MESSAGE_MARK, &message, err);
+}
+
+int precopy_skip(struct outgoing *out, struct vmm_error *err)
+{
+    int ret = machine_flush(out->side.machine, err);
+
+    return ret || !out->side.disks.count ? ret
+                                         : prepare_postcopy(out, out->memory->layout.pages, err);
 }
 
 /* An automatic one goes on only while each round halves the rest, which bounds their sum. */
 int precopy_run(struct outgoing *out, struct vmm_error *err)
 {
     bool automatic = out->mode == VMM_MIGRATE_AUTO;
-    uint64_t pages = out->memory->layout.pages;
+    uint64_t pages = out->side.disks.end;
 
     job_set_phase(out->side.job, "precopy");
-    for (uint64_t before = pages;;) {
+    for (uint64_t before = bitmap_count(out->pending, 0, pages);;) {
         bool cold = automatic && out->memory->heat.known;
         struct round round;
         int ret;
@@ -128,7 +139,7 @@ int precopy_run(struct outgoing *out, struct vmm_error *err)
         if (stop_ns <= BRIEF_STOP_NS || (!gaining && !automatic && stop_ns <= LONG_STOP_NS))
             return 0;
         if (!gaining && automatic)
-            return prepare_postcopy(out, err);
+            return prepare_postcopy(out, 0, err);
         if (out->rounds == MAX_ROUNDS) {
             log_warning(machine_log(out->side.machine),
                         "the guest writes faster than the link carries, so it is stopped for about "
@@ -147,5 +158,6 @@ int precopy_finish(struct outgoing *out, struct vmm_error *err)
 
     if (ret)
         return ret;
-    return out->postcopy ? declare_stale(out, err) : run_round(out, PUSH_ALL, false, &round, err);
+    return out->postcopy ? declare_stale(out, out->pending, out->declared_stale, err)
+                         : run_round(out, PUSH_ALL, false, &round, err);
 }

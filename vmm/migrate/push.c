@@ -23,6 +23,7 @@ struct worker {
 
 struct push {
     struct push_config config;
+    uint64_t pages; /* with the disks */
     uint64_t blocks, block_pages, frame_pages;
     struct worker *workers[WIRE_MAX_DEMAND_LINKS + WIRE_MAX_BULK_LINKS];
     unsigned worker_count, bulk_count;
@@ -42,13 +43,15 @@ int push_create(const struct push_config *config, struct push **out, struct vmm_
 {
     const struct pager_layout *layout = &config->memory->layout;
     uint64_t block_pages = config->whole_blocks ? layout->pmd_pages : layout->huge_pages;
+    uint64_t pages = config->disks ? config->disks->end : layout->pages;
     struct push *push = malloc(sizeof(*push));
 
     if (!push)
         return error_no_memory(err);
     *push = (struct push){
         .config = *config,
-        .blocks = div_round_up(layout->pages, block_pages),
+        .pages = pages,
+        .blocks = div_round_up(pages, block_pages),
         .block_pages = block_pages,
         .frame_pages = block_pages,
         .idle_fd = event_create(),
@@ -100,6 +103,18 @@ static void charge(struct push *push, uint64_t bytes)
         continue;
 }
 
+static int send_range(struct worker *worker, struct vmm_error *err)
+{
+    struct push *push = worker->push;
+    uint64_t bytes;
+    int ret = sender_send(&worker->sender, worker->link, &bytes, err);
+
+    charge(push, bytes);
+    if (worker->sender.message.pages.first >= push->config.memory->layout.pages)
+        push->config.session->disk_bytes += bytes;
+    return ret;
+}
+
 /* ---- Demands: they use up bandwidth, but never wait for it. ---- */
 
 static int answer_demand(struct worker *worker, struct vmm_error *err)
@@ -107,7 +122,6 @@ static int answer_demand(struct worker *worker, struct vmm_error *err)
     struct push *push = worker->push;
     const struct pager_layout *layout = &push->config.memory->layout;
     struct message request;
-    uint64_t bytes;
     int ret = link_await_input(worker->link, -1, err);
 
     if (!ret)
@@ -119,14 +133,13 @@ static int answer_demand(struct worker *worker, struct vmm_error *err)
 
     uint64_t first = request.pages.first, count = request.pages.count;
 
-    if (!range_within(first, count, layout->pages) ||
-        first % layout->pmd_pages + count > layout->pmd_pages)
+    if (!disks_locate(push->config.disks, first, count) &&
+        (!range_within(first, count, layout->pages) ||
+         first % layout->pmd_pages + count > layout->pmd_pages))
         return error_set(err, EPROTO, "the target asked for pages that the guest does not have");
     bitmap_clear(push->config.pending, first, count);
     bitmap_set(sender_begin(&worker->sender, first, count)->carried, 0, count);
-    ret = sender_send(&worker->sender, worker->link, &bytes, err);
-    charge(push, bytes);
-    return ret;
+    return send_range(worker, err);
 }
 
 static void serve_demands(void *opaque)
@@ -196,7 +209,7 @@ static bool claim(struct push *push, struct filter filter, struct page_range *ra
         range->carried[i] = mask >> shift;
         any |= mask;
     }
-    if (any && push->config.whole_blocks)
+    if (any && push->config.whole_blocks && range->first < push->config.memory->layout.pages)
         bitmap_set(range->carried, 0, range->count);
     return any != 0;
 }
@@ -216,15 +229,13 @@ static int push_range(struct worker *worker, uint64_t first, uint64_t count, str
 {
     struct push *push = worker->push;
     struct page_range *range = sender_begin(&worker->sender, first, count);
-    uint64_t bytes;
     int ret = await_bandwidth(worker, err);
 
     if (ret || !pass_goes_on(push) || !claim(push, filter, range))
         return ret;
     link_limit_flight(worker->link, fair_rate(push));
-    ret = sender_send(&worker->sender, worker->link, &bytes, err);
+    ret = send_range(worker, err);
     worker->sent_ns = monotonic_ns();
-    charge(push, bytes);
     session_measure(push->config.session);
     return ret;
 }
@@ -233,13 +244,16 @@ static int push_block(struct worker *worker, uint64_t first, uint64_t end, struc
                       struct vmm_error *err)
 {
     struct push *push = worker->push;
+    uint64_t frame_pages = first < push->config.memory->layout.pages
+                               ? push->frame_pages
+                               : min_u64(push->frame_pages, DISK_MAX_BLOCKS);
     int ret = 0;
 
     while (!ret && pass_goes_on(push) &&
            (first = bitmap_find(push->config.pending, first, end, true)) < end) {
-        first = align_down(first, push->frame_pages);
+        first = align_down(first, frame_pages);
 
-        uint64_t count = min_u64(push->frame_pages, end - first);
+        uint64_t count = min_u64(frame_pages, end - first);
 
         ret = push_range(worker, first, count, filter, err);
         first += count;
@@ -258,6 +272,14 @@ static int take_step(struct worker *worker, enum push_order order, uint64_t step
     uint64_t end = min_u64(first + push->block_pages, layout->pages);
     struct filter filter = {order == PUSH_COLD ? hot : NULL, false};
 
+    if (first >= layout->pages) {
+        uint64_t count = push->block_pages;
+
+        return (order == PUSH_HOT_FIRST && step < push->blocks) ||
+                       !disk_set_find(push->config.disks, first, &count)
+                   ? 0
+                   : push_block(worker, first, first + count, (struct filter){0}, err);
+    }
     if (order == PUSH_HOT_FIRST && step < push->blocks) {
         if (!hot || bitmap_find(hot, first, end, true) == end)
             return 0;
@@ -353,7 +375,8 @@ int push_add(struct push *push, enum link_role role, struct link *link, struct v
     push->workers[push->worker_count++] = worker;
     push->bulk_count += bulk;
     link_prepare_for_pages(link);
-    ret = sender_init(&worker->sender, push->config.memory, bulk && push->config.with_heat, err);
+    ret = sender_init(&worker->sender, push->config.memory, push->config.disks,
+                      bulk && push->config.with_heat, err);
     return ret ? ret
                : thread_start(&worker->thread, push->config.session->spawner, THREAD_PAGER,
                               bulk ? "vmm-push" : "vmm-demand", bulk ? push_pages : serve_demands,
@@ -385,10 +408,9 @@ void push_cut_short(struct push *push)
 
 uint64_t push_position(struct push *push)
 {
-    const struct pager_layout *layout = &push->config.memory->layout;
     uint64_t begun = push->next_step, in_hand = min_u64(begun, push->bulk_count);
 
-    return min_u64((begun - in_hand) * push->block_pages, layout->pages);
+    return min_u64((begun - in_hand) * push->block_pages, push->pages);
 }
 
 bool push_idle(struct push *push)

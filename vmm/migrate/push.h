@@ -5,8 +5,7 @@
  */
 #pragma once
 
-#include "vmm/core/memory.h"
-#include "vmm/migrate/session.h"
+#include "vmm/migrate/disks.h"
 
 enum push_order {
     PUSH_ALL,
@@ -20,7 +19,8 @@ struct push_config {
     uint64_t *pending;        /* by page; a worker clears a page's bit and then reads the page */
     uint64_t bandwidth_bytes; /* per second, or 0 */
     bool with_heat;
-    bool whole_blocks; /* as in struct acceptance */
+    bool whole_blocks;            /* as in struct acceptance */
+    const struct disk_set *disks; /* or NULL */
 };
 
 struct push;

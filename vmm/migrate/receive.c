@@ -57,6 +57,7 @@ static void run_epilogue(void *opaque)
         target_step(in, deadline_ns, &error);
     if (in->stage == ARRIVAL_OVER)
         close_doors(in);
+    machine_linger(in->side.machine, false);
     finish_memory(in);
     while (!in->side.stopping && in->stage != ARRIVAL_OVER && monotonic_ns() < deadline_ns)
         target_step(in, deadline_ns, &error);
@@ -73,6 +74,11 @@ static int complete(struct incoming *in, struct vmm_error *err)
 {
     struct side *side = &in->side;
 
+    for (unsigned i = 0; i < side->disks.count; i++)
+        if (disk_settle(side->disks.list[i].disk, err))
+            log_error(machine_log(side->machine), "a disk will not outlast the VM: %s",
+                      err->message);
+    disk_set_release(&side->disks);
     side->end_ns = monotonic_ns();
     announce(in);
     job_set_phase(side->job, "done");
@@ -83,6 +89,7 @@ static int complete(struct incoming *in, struct vmm_error *err)
         job_put(side->job);
         take_leave(in, target_report(in, MESSAGE_DONE));
         finish_memory(in);
+        machine_linger(side->machine, false);
     }
     return 0;
 }
@@ -147,10 +154,8 @@ static void describe_reception(void *context, struct vmm_job_status *status)
 
     side_status(&in->side, &message.report, status);
     if (in->intake) {
-        const struct guest_memory *memory = machine_memory(in->side.machine);
-
-        status->total_bytes = memory->size_bytes;
-        status->done_bytes = intake_present_pages(in->intake) * memory->layout.page_bytes;
+        status->total_bytes = intake_total_pages(in->intake) * host_page_bytes();
+        status->done_bytes = intake_present_pages(in->intake) * host_page_bytes();
     }
 }
 

@@ -6,11 +6,12 @@
 #include "vmm/base/bitmap.h"
 #include "vmm/base/util.h"
 
-int sender_init(struct sender *sender, struct guest_memory *memory, bool with_heat,
-                struct vmm_error *err)
+int sender_init(struct sender *sender, struct guest_memory *memory, const struct disk_set *disks,
+                bool with_heat, struct vmm_error *err)
 {
     *sender = (struct sender){
         .heat = with_heat ? &memory->heat : NULL,
+        .disks = disks,
         .page_bytes = memory->layout.page_bytes,
         .message = {MESSAGE_PAGES, .pages.has_heat = with_heat},
         .parts = malloc((memory->layout.pmd_pages + 1) * sizeof(*sender->parts)),
@@ -22,6 +23,7 @@ int sender_init(struct sender *sender, struct guest_memory *memory, bool with_he
 void sender_destroy(struct sender *sender)
 {
     free(sender->parts);
+    free(sender->room);
     pager_walker_destroy(sender->walker);
 }
 
@@ -61,7 +63,7 @@ static void add_heat(struct sender *sender, uint64_t page, bool elsewhere)
 }
 
 /* Each test misses the cache, and nearly all end at the first word: let the misses overlap. */
-static void add_run(struct sender *sender, const struct page_run *run)
+static void add_run(struct sender *sender, const struct page_run *run, bool with_heat)
 {
     struct page_range *range = &sender->message.pages;
     uint8_t *data = (uint8_t *)run->data;
@@ -79,9 +81,26 @@ static void add_run(struct sender *sender, const struct page_run *run)
             continue;
         }
         add_part(sender, data, sender->page_bytes);
-        if (sender->heat)
+        if (with_heat)
             add_heat(sender, page, run->elsewhere);
     }
+}
+
+static int add_blocks(struct sender *sender, const struct placed_disk *placed,
+                      struct vmm_error *err)
+{
+    const struct page_range *range = &sender->message.pages;
+    int ret = sender->room || (sender->room = malloc(DISK_MAX_BYTES)) ? 0 : error_no_memory(err);
+
+    for (uint64_t i = 0, count; !ret && (count = bitmap_next_run(range->carried, &i, range->count));
+         i += count) {
+        uint8_t *data = sender->room + i * sender->page_bytes;
+
+        ret = disk_read(placed->disk, range->first - placed->first + i, count, data, err);
+        if (!ret)
+            add_run(sender, &(struct page_run){range->first + i, count, .data = data}, false);
+    }
+    return ret;
 }
 
 /*
@@ -92,13 +111,16 @@ int sender_send(struct sender *sender, struct link *link, uint64_t *data_bytes,
                 struct vmm_error *err)
 {
     const struct page_range *range = &sender->message.pages;
-    const struct page_run *runs;
-    int count = pager_walk(sender->walker, range->first, range->count, range->carried, &runs, err);
+    const struct page_run *runs = NULL;
+    const struct placed_disk *placed = disks_locate(sender->disks, range->first, range->count);
+    int count =
+        placed ? add_blocks(sender, placed, err)
+               : pager_walk(sender->walker, range->first, range->count, range->carried, &runs, err);
     int ret = count < 0 ? count : 0;
-    bool lend = true;
+    bool lend = !placed;
 
     for (int i = 0; i < count; i++) {
-        add_run(sender, &runs[i]);
+        add_run(sender, &runs[i], sender->heat);
         lend = lend && !runs[i].copied;
     }
     *data_bytes = 0;

@@ -26,6 +26,7 @@ struct session {
     int wake_fd;            /* readable while broken */
 
     _Atomic uint64_t bytes; /* over all connections there have been */
+    _Atomic uint64_t disk_bytes;
     _Atomic uint64_t sample_ns, sample_bytes;
     _Atomic uint64_t bytes_per_sec; /* 0 until measured */
     atomic_bool fast;

@@ -133,11 +133,20 @@ void side_status(struct side *side, const struct report *report, struct vmm_job_
 
     status->total_us = start_ns ? ((end_ns ? end_ns : monotonic_ns()) - start_ns) / NS_PER_US : 0;
     status->bytes = side->session.bytes;
+    status->disk_bytes = side->session.disk_bytes;
     status->reconnects = side->reconnects;
     status->downtime_us = report->downtime_ns / NS_PER_US;
     status->faults = report->faults;
     status->fault_p50_us = report->fault_p50_ns / NS_PER_US;
     status->fault_p99_us = report->fault_p99_ns / NS_PER_US;
+}
+
+uint64_t side_seed(const struct side *side)
+{
+    uint64_t seed;
+
+    memcpy(&seed, side->id, sizeof(seed));
+    return seed;
 }
 
 int side_code_name(struct side *side, struct state *shape, struct vmm_error *err)

@@ -19,6 +19,7 @@ struct side {
     uint32_t wished_timeout_ms; /* or 0 */
     struct process_identity process;
     struct session session;
+    struct disk_set disks;
     uint8_t id[WIRE_ID_BYTES];
     char name[VMM_MAX_NAME + 1];
     uint32_t epoch;
@@ -60,6 +61,9 @@ int side_check(struct side *side, struct vmm_error *err);
 
 /* Any thread. Fills in what both sides count alike. */
 void side_status(struct side *side, const struct report *report, struct vmm_job_status *status);
+
+/* For disks_sum(). */
+uint64_t side_seed(const struct side *side);
 
 /* Adds the name to a shape, or takes it from there, if both sides have that feature. */
 int side_code_name(struct side *side, struct state *shape, struct vmm_error *err);

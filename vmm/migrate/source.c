@@ -66,7 +66,8 @@ static int make_offer(struct outgoing *out, struct vmm_error *err)
         .offer = {.mode = out->mode, .bulk_links = out->bulk_links, .fast = out->side.session.fast},
     };
     struct state *shape = state_new();
-    int ret = shape ? machine_save_shape(out->side.machine, shape, err) : error_no_memory(err);
+    int ret = shape ? machine_save_shape(out->side.machine, &out->side.disks, shape, err)
+                    : error_no_memory(err);
 
     if (out->target_limit_bytes)
         message.offer.used_bytes = count_used_bytes(out->memory);
@@ -81,22 +82,40 @@ static int make_offer(struct outgoing *out, struct vmm_error *err)
     return ret;
 }
 
+/* The watches come first, so that no write falls between. */
+static int find_pending_blocks(struct outgoing *out, struct vmm_error *err)
+{
+    struct side *side = &out->side;
+    struct message sums;
+    int ret = dial_expect(out, MESSAGE_SUMS, &sums, err);
+
+    for (unsigned i = 0; i < side->disks.count; i++) {
+        out->watches[i].changed = out->pending + side->disks.list[i].first / 64;
+        disk_watch(side->disks.list[i].disk, &out->watches[i]);
+    }
+    return ret ? ret
+               : disks_compare(&side->disks, &side->session, side_seed(side), &sums, out->pending,
+                               err);
+}
+
 static int start_pending(struct outgoing *out, struct vmm_error *err)
 {
     uint64_t pages = out->memory->layout.pages;
     bool rounds = !out->postcopy && !shares_memory(out);
-    int ret = rounds ? dirty_open(&out->memory->dirty, &out->dirty, err) : 0;
+    int ret = rounds
+                  ? dirty_open_wide(&out->memory->dirty, &out->dirty, out->side.disks.end + 1, err)
+                  : 0;
 
     if (ret)
         return ret;
 
-    uint64_t *pending = rounds ? out->dirty.pages : bitmap_new(pages);
+    uint64_t *pending = rounds ? out->dirty.pages : bitmap_new(out->side.disks.end + 1);
 
     if (!pending)
         return error_no_memory(err);
     bitmap_set(pending, 0, shares_memory(out) ? 0 : pages);
     out->pending = pending;
-    return 0;
+    return out->side.disks.count ? find_pending_blocks(out, err) : 0;
 }
 
 static int stop_and_send(struct outgoing *out, struct state *state, struct vmm_error *err)
@@ -111,7 +130,7 @@ static int stop_and_send(struct outgoing *out, struct state *state, struct vmm_e
     out->frozen = !ret;
     if (!ret)
         ret = machine_save(machine, state, err);
-    if (!ret && out->dirty.pages)
+    if (!ret && (out->dirty.pages || out->side.disks.count))
         ret = precopy_finish(out, err);
     if (!ret)
         ret = machine_release(machine, err);
@@ -132,6 +151,8 @@ static int reach_commit(struct outgoing *out, struct commit *commit, struct vmm_
 
     if (!ret)
         ret = dial_control(out, err);
+    if (!ret && out->side.disks.count && !(out->side.features & WIRE_FEATURE_DISKS))
+        ret = error_set(err, ENOTSUP, "the target's vmm is too old to take disks; upgrade it");
     if (!ret)
         ret = make_offer(out, err);
     if (!ret)
@@ -139,7 +160,9 @@ static int reach_commit(struct outgoing *out, struct commit *commit, struct vmm_
     if (!ret)
         ret = dial_workers(out, err);
     if (!ret)
-        ret = out->dirty.pages ? precopy_run(out, err) : machine_flush(machine, err);
+        ret = out->dirty.pages || (!out->postcopy && out->side.disks.count)
+                  ? precopy_run(out, err)
+                  : precopy_skip(out, err);
     if (!ret)
         ret = stop_and_send(out, state, err);
     state_free(state);
@@ -237,7 +260,7 @@ static int give_up(struct outgoing *out, struct vmm_error *err)
 
 static int take_want(struct outgoing *out, const struct message *want, struct vmm_error *err)
 {
-    uint64_t pages = out->memory->layout.pages;
+    uint64_t pages = out->side.disks.end;
 
     bitmap_clear(out->pending, 0, pages);
     return wire_unpack_bitmap(want, out->pending, pages, err);
@@ -348,7 +371,9 @@ static int run_migration(struct vmm_job *job, void *context, struct vmm_error *e
     dial_hang_up(out);
     if (ret)
         return machine_fail(side->machine, err);
-    bitmap_clear(out->pending, 0, out->memory->layout.pages);
+    bitmap_clear(out->pending, 0, side->disks.end);
+    for (unsigned i = 0; i < side->disks.count; i++)
+        disk_abandon(side->disks.list[i].disk);
     job_set_phase(job, "done");
     machine_exit(side->machine, VMM_EXIT_MIGRATED, NULL);
     return 0;
@@ -369,15 +394,15 @@ static void abort_migration(void *context)
 static void describe_migration(void *context, struct vmm_job_status *status)
 {
     struct outgoing *out = context;
-    const struct pager_layout *layout = &out->memory->layout;
+    const struct disk_set *disks = &out->side.disks;
     const uint64_t *pending = out->pending;
 
     pthread_mutex_lock(&out->lock);
     side_status(&out->side, &out->report, status);
     pthread_mutex_unlock(&out->lock);
-    status->total_bytes = out->memory->size_bytes;
+    status->total_bytes = disks->pages * host_page_bytes();
     status->done_bytes =
-        pending ? (layout->pages - bitmap_count(pending, 0, layout->pages)) * layout->page_bytes
+        pending ? status->total_bytes - bitmap_count(pending, 0, disks->end) * host_page_bytes()
                 : 0;
     status->rounds = out->rounds;
 }
@@ -386,6 +411,9 @@ static void destroy_migration(void *context)
 {
     struct outgoing *out = context;
 
+    for (unsigned i = 0; i < out->side.disks.count; i++)
+        disk_unwatch(out->side.disks.list[i].disk, &out->watches[i], NULL);
+    disk_set_release(&out->side.disks);
     if (out->dirty.pages)
         dirty_close(&out->memory->dirty, &out->dirty);
     else
@@ -436,9 +464,16 @@ static int prepare(struct outgoing *out, struct machine *machine, const struct v
         return error_code(err, ret, "cannot make a migration id");
     if (side->wished_timeout_ms)
         side->session.timeout_ms = (int)side->wished_timeout_ms;
+    if (options->flags & ~(uint64_t)VMM_WITH_DISKS)
+        return error_set(err, EINVAL, "the migration has flags that this version does not know");
+    ret =
+        machine_list_disks(machine, options->flags ? DISKS_ALL : DISKS_PRIVATE, &side->disks, err);
+    if (ret)
+        return ret;
     out->memory = machine_memory(machine);
-    side->features =
-        (out->memory->heat.known ? WIRE_FEATURE_HEAT : 0) | (*side->name ? WIRE_FEATURE_NAME : 0);
+    side->features = (out->memory->heat.known ? WIRE_FEATURE_HEAT : 0) |
+                     (*side->name ? WIRE_FEATURE_NAME : 0) |
+                     (side->disks.count ? WIRE_FEATURE_DISKS : 0);
     if (machine_can_share(machine) && !pager_absent_pages(out->memory->pager))
         side->features |= WIRE_FEATURE_SHARE;
     out->mode = options->mode;

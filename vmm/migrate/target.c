@@ -21,7 +21,7 @@ static struct pager *pager_of(const struct incoming *in)
 
 bool target_has_all(struct incoming *in)
 {
-    return in->stage >= ARRIVAL_READY && !pager_absent_pages(pager_of(in));
+    return in->stage >= ARRIVAL_READY && !intake_absent_pages(in->intake, NULL);
 }
 
 struct message target_report(struct incoming *in, enum message_type type)
@@ -94,7 +94,8 @@ static void meet_source(struct incoming *in, struct link *link, const struct gre
 
     side->session.timeout_ms = agreed ? (int)agreed : SESSION_DEFAULT_TIMEOUT_MS;
     memcpy(side->id, hello->id, WIRE_ID_BYTES);
-    side->features = WIRE_FEATURE_NAME | (keeper && keeper->ages ? WIRE_FEATURE_HEAT : 0);
+    side->features =
+        WIRE_FEATURE_NAME | WIRE_FEATURE_DISKS | (keeper && keeper->ages ? WIRE_FEATURE_HEAT : 0);
     if (in->take_memory && machine_can_share(side->machine) && link_is_to_own_user(link))
         side->features |= WIRE_FEATURE_SHARE;
     side->features &= hello->features;
@@ -185,6 +186,17 @@ static int check_offer(struct incoming *in, const struct offer *offer, struct vm
     return ret;
 }
 
+static int send_sums(struct incoming *in, struct vmm_error *err)
+{
+    struct message sums;
+    int ret = disks_sum(&in->side.disks, &in->side.session, side_seed(&in->side), &sums, err);
+
+    if (!ret)
+        reply(in, sums);
+    free((void *)sums.blob);
+    return ret;
+}
+
 static int on_offer(struct incoming *in, const struct message *message, struct vmm_error *err)
 {
     const struct offer *offer = &message->offer;
@@ -206,21 +218,26 @@ static int on_offer(struct incoming *in, const struct message *message, struct v
     if (!ret)
         ret = state_check_all_read(shape, err);
     state_free(shape);
+    if (!ret)
+        ret = machine_list_disks(side->machine, DISKS_ARRIVING, &side->disks, err);
+    if (!ret && !side->disks.count != !(side->features & WIRE_FEATURE_DISKS))
+        ret = error_set(err, EPROTO, "the source's offer and greeting disagree about its disks");
     if (!ret && keeper && keeper->ages)
         ret = keeper->prepare(keeper, err);
     if (!ret)
-        ret = intake_create(&(struct intake_config){&side->session, machine_memory(side->machine),
-                                                    keeper, offer->bulk_links,
-                                                    offer->mode != VMM_MIGRATE_PRECOPY,
-                                                    side->features & WIRE_FEATURE_HEAT,
-                                                    side->features & WIRE_FEATURE_SHARE},
-                            &intake, err);
+        ret = intake_create(
+            &(struct intake_config){&side->session, machine_memory(side->machine), keeper,
+                                    offer->bulk_links, offer->mode != VMM_MIGRATE_PRECOPY,
+                                    side->features & WIRE_FEATURE_HEAT,
+                                    side->features & WIRE_FEATURE_SHARE, &side->disks},
+            &intake, err);
     in->intake = intake;
     if (!ret && offer->mode == VMM_MIGRATE_POSTCOPY)
         ret = intake_mark_stale(intake, NULL, err);
-    return ret ? ret
-               : reply(in, (struct message){.type = MESSAGE_ACCEPT,
-                                            .acceptance = intake_acceptance(intake)});
+    if (ret)
+        return ret;
+    reply(in, (struct message){.type = MESSAGE_ACCEPT, .acceptance = intake_acceptance(intake)});
+    return side->disks.count ? send_sums(in, err) : 0;
 }
 
 static int on_stale(struct incoming *in, const struct message *message, struct vmm_error *err)
@@ -245,6 +262,8 @@ static int on_state(struct incoming *in, const struct message *message, struct v
         ret = side_bind(&in->side, err);
     if (ret)
         return ret;
+    /* What the guest writes here would be lost with a disk that never became whole. */
+    machine_linger(in->side.machine, in->side.disks.count);
     in->stage = ARRIVAL_READY;
     in->ready_ns = monotonic_ns();
     return reply(in, (struct message){.type = MESSAGE_READY});
@@ -266,12 +285,12 @@ static void start_guest(struct incoming *in, const struct commit *commit)
 
 static int send_want(struct incoming *in, struct vmm_error *err)
 {
-    uint64_t pages = pager_layout(pager_of(in))->pages, *absent = bitmap_new(pages);
+    uint64_t pages = in->side.disks.end, *absent = bitmap_new(pages);
     struct message want = {.type = MESSAGE_WANT};
     int ret = absent ? 0 : error_no_memory(err);
 
     if (!ret) {
-        pager_absent_bitmap(pager_of(in), absent);
+        intake_absent_pages(in->intake, absent);
         ret = wire_pack_bitmap(absent, NULL, pages, &want, err);
     }
     if (!ret)
@@ -408,8 +427,9 @@ static int check_without_link(struct incoming *in, struct vmm_error *err)
         return 0;
     return error_set(err, EOWNERDEAD,
                      "the guest is lost: the source's process ended before it had sent %" PRIu64
-                     " KiB of memory",
-                     pager_absent_pages(pager_of(in)) * host_page_bytes() / KIB);
+                     " KiB of memory%s",
+                     intake_absent_pages(in->intake, NULL) * host_page_bytes() / KIB,
+                     side->disks.count ? " and disk" : "");
 }
 
 /* ---- One step ---- */

@@ -1,12 +1,57 @@
 #include "vmm/migrate/tls.h"
 
+#include <dlfcn.h>
 #include <gnutls/gnutls.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 
+#include "vmm/base/key.h"
 #include "vmm/base/util.h"
-#include "vmm/migrate/key.h"
+
+/* Loaded on first use: with the libraries that it needs, it would double every monitor's memory. */
+#define TLS_LIBRARY "libgnutls.so.30"
+#define TLS_CALLS(X)                                                                               \
+    X(credentials_set)                                                                             \
+    X(deinit)                                                                                      \
+    X(handshake)                                                                                   \
+    X(handshake_set_timeout)                                                                       \
+    X(init)                                                                                        \
+    X(priority_deinit)                                                                             \
+    X(priority_init)                                                                               \
+    X(priority_set)                                                                                \
+    X(psk_allocate_client_credentials)                                                             \
+    X(psk_allocate_server_credentials)                                                             \
+    X(psk_free_client_credentials)                                                                 \
+    X(psk_free_server_credentials)                                                                 \
+    X(psk_set_client_credentials)                                                                  \
+    X(psk_set_server_credentials_function)                                                         \
+    X(record_check_pending)                                                                        \
+    X(record_recv)                                                                                 \
+    X(record_send)                                                                                 \
+    X(session_get_ptr)                                                                             \
+    X(session_set_ptr)                                                                             \
+    X(strerror)                                                                                    \
+    X(transport_set_ptr)                                                                           \
+    X(transport_set_pull_function)                                                                 \
+    X(transport_set_push_function)
+#define DECLARE(name) typeof(gnutls_##name) *(name);
+#define RESOLVE(name) found = found && (gnutls.name = dlsym(library, "gnutls_" #name));
+
+static struct {
+    TLS_CALLS(DECLARE)
+    gnutls_alloc_function *allocate; /* set last */
+} gnutls;
+
+static void load_library(void)
+{
+    void *library = dlopen(TLS_LIBRARY, RTLD_LAZY | RTLD_LOCAL);
+    bool found = library;
+
+    TLS_CALLS(RESOLVE)
+    gnutls.allocate = found ? dlsym(library, "gnutls_malloc") : NULL;
+}
 
 #define IDENTITY "libvmm"
 #define PRIORITIES                                                                                 \
@@ -35,9 +80,9 @@ struct tls {
 
 static int find_secret(gnutls_session_t session, const char *identity, gnutls_datum_t *secret)
 {
-    const struct tls *tls = gnutls_session_get_ptr(session);
+    const struct tls *tls = gnutls.session_get_ptr(session);
 
-    if (strcmp(identity, IDENTITY) != 0 || !(secret->data = gnutls_malloc(KEY_BYTES)))
+    if (strcmp(identity, IDENTITY) != 0 || !(secret->data = (*gnutls.allocate)(KEY_BYTES)))
         return -1;
     memcpy(secret->data, tls->key->secret, KEY_BYTES);
     secret->size = KEY_BYTES;
@@ -47,22 +92,28 @@ static int find_secret(gnutls_session_t session, const char *identity, gnutls_da
 static int make_credentials(struct tls_key *key, struct vmm_error *err)
 {
     gnutls_datum_t secret = {key->secret, KEY_BYTES};
-    int ret = gnutls_priority_init(&key->priorities, PRIORITIES, NULL);
+    int ret = gnutls.priority_init(&key->priorities, PRIORITIES, NULL);
 
     if (!ret)
-        ret = gnutls_psk_allocate_client_credentials(&key->client);
+        ret = gnutls.psk_allocate_client_credentials(&key->client);
     if (!ret)
-        ret = gnutls_psk_set_client_credentials(key->client, IDENTITY, &secret, GNUTLS_PSK_KEY_RAW);
+        ret = gnutls.psk_set_client_credentials(key->client, IDENTITY, &secret, GNUTLS_PSK_KEY_RAW);
     if (!ret)
-        ret = gnutls_psk_allocate_server_credentials(&key->server);
+        ret = gnutls.psk_allocate_server_credentials(&key->server);
     if (ret)
-        return error_set(err, ENOTSUP, "cannot set TLS 1.3 up: %s", gnutls_strerror(ret));
-    gnutls_psk_set_server_credentials_function(key->server, find_secret);
+        return error_set(err, ENOTSUP, "cannot set TLS 1.3 up: %s", gnutls.strerror(ret));
+    gnutls.psk_set_server_credentials_function(key->server, find_secret);
     return 0;
 }
 
 int tls_key_load(const char *path, struct tls_key **out, struct vmm_error *err)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, load_library);
+    if (!gnutls.allocate)
+        return error_set(err, ELIBACC, "a key needs GnuTLS; install " TLS_LIBRARY);
+
     struct tls_key *key = calloc(1, sizeof(*key));
     int ret = key ? key_read(path, key->secret, err) : error_no_memory(err);
 
@@ -80,11 +131,11 @@ void tls_key_free(struct tls_key *key)
     if (!key)
         return;
     if (key->priorities)
-        gnutls_priority_deinit(key->priorities);
+        gnutls.priority_deinit(key->priorities);
     if (key->client)
-        gnutls_psk_free_client_credentials(key->client);
+        gnutls.psk_free_client_credentials(key->client);
     if (key->server)
-        gnutls_psk_free_server_credentials(key->server);
+        gnutls.psk_free_server_credentials(key->server);
     explicit_bzero(key, sizeof(*key));
     free(key);
 }
@@ -123,21 +174,21 @@ static ssize_t push(gnutls_transport_ptr_t opaque, const void *data, size_t leng
 static int open_session(struct tls *tls, bool server)
 {
     unsigned flags = (server ? GNUTLS_SERVER : GNUTLS_CLIENT) | GNUTLS_NONBLOCK | GNUTLS_NO_TICKETS;
-    int ret = gnutls_init(&tls->session, flags);
+    int ret = gnutls.init(&tls->session, flags);
 
     if (ret) {
         tls->session = NULL;
         return ret;
     }
-    gnutls_session_set_ptr(tls->session, tls);
-    gnutls_transport_set_ptr(tls->session, tls);
-    gnutls_transport_set_pull_function(tls->session, pull);
-    gnutls_transport_set_push_function(tls->session, push);
-    gnutls_handshake_set_timeout(tls->session, 0);
-    ret = gnutls_priority_set(tls->session, tls->key->priorities);
+    gnutls.session_set_ptr(tls->session, tls);
+    gnutls.transport_set_ptr(tls->session, tls);
+    gnutls.transport_set_pull_function(tls->session, pull);
+    gnutls.transport_set_push_function(tls->session, push);
+    gnutls.handshake_set_timeout(tls->session, 0);
+    ret = gnutls.priority_set(tls->session, tls->key->priorities);
     /* With no other credentials, neither side can be talked into a certificate. */
     return ret ? ret
-               : gnutls_credentials_set(tls->session, GNUTLS_CRD_PSK,
+               : gnutls.credentials_set(tls->session, GNUTLS_CRD_PSK,
                                         server ? (void *)tls->key->server : tls->key->client);
 }
 
@@ -153,7 +204,7 @@ int tls_create(struct tls_key *key, bool server, int fd, struct tls **out, struc
     ret = open_session(tls, server);
     if (ret) {
         tls_destroy(tls);
-        return error_set(err, EIO, "cannot start TLS: %s", gnutls_strerror(ret));
+        return error_set(err, EIO, "cannot start TLS: %s", gnutls.strerror(ret));
     }
     *out = tls;
     return 0;
@@ -162,13 +213,13 @@ int tls_create(struct tls_key *key, bool server, int fd, struct tls **out, struc
 void tls_destroy(struct tls *tls)
 {
     if (tls && tls->session)
-        gnutls_deinit(tls->session);
+        gnutls.deinit(tls->session);
     free(tls);
 }
 
 bool tls_buffered(struct tls *tls)
 {
-    return tls->input_start < tls->input_end || gnutls_record_check_pending(tls->session);
+    return tls->input_start < tls->input_end || gnutls.record_check_pending(tls->session);
 }
 
 static bool must_wait(ssize_t result)
@@ -181,11 +232,11 @@ int tls_handshake(struct tls *tls, struct vmm_error *err)
     int ret;
 
     do
-        ret = gnutls_handshake(tls->session);
+        ret = gnutls.handshake(tls->session);
     while (must_wait(ret) && tls->input_start < tls->input_end);
     if (must_wait(ret))
         return -EAGAIN;
-    return ret ? error_set(err, EACCES, "the TLS handshake failed (%s)", gnutls_strerror(ret)) : 0;
+    return ret ? error_set(err, EACCES, "the TLS handshake failed (%s)", gnutls.strerror(ret)) : 0;
 }
 
 ssize_t tls_read(struct tls *tls, void *buffer, size_t length, struct vmm_error *err)
@@ -193,7 +244,7 @@ ssize_t tls_read(struct tls *tls, void *buffer, size_t length, struct vmm_error 
     ssize_t got;
 
     do
-        got = gnutls_record_recv(tls->session, buffer, length);
+        got = gnutls.record_recv(tls->session, buffer, length);
     while (must_wait(got) && tls->input_start < tls->input_end);
     if (must_wait(got))
         return -EAGAIN;
@@ -201,7 +252,7 @@ ssize_t tls_read(struct tls *tls, void *buffer, size_t length, struct vmm_error 
     if (got == GNUTLS_E_PREMATURE_TERMINATION || got == GNUTLS_E_PULL_ERROR)
         return 0;
     return got < 0
-               ? error_set(err, EBADMSG, "a TLS record is damaged (%s)", gnutls_strerror((int)got))
+               ? error_set(err, EBADMSG, "a TLS record is damaged (%s)", gnutls.strerror((int)got))
                : got;
 }
 
@@ -210,9 +261,9 @@ ssize_t tls_write(struct tls *tls, const void *data, size_t length, struct vmm_e
     if (BUFFER_BYTES - tls->output_bytes < RECORD_ROOM_BYTES)
         return 0;
 
-    ssize_t taken = gnutls_record_send(tls->session, data, length);
+    ssize_t taken = gnutls.record_send(tls->session, data, length);
 
-    return taken < 0 ? error_set(err, EIO, "cannot encrypt: %s", gnutls_strerror((int)taken))
+    return taken < 0 ? error_set(err, EIO, "cannot encrypt: %s", gnutls.strerror((int)taken))
                      : taken;
 }
 

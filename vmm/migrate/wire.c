@@ -24,13 +24,13 @@ struct header {
 
 static const char *const type_names[MESSAGE_TYPES] = {
     "nothing", "HELLO", "WELCOME", "ABORT",   "PING", "OFFER", "ACCEPT",   "PAGES", "MARK", "STALE",
-    "STATE",   "READY", "COMMIT",  "RUNNING", "WANT", "FETCH", "PROGRESS", "DONE",  "BYE",
+    "STATE",   "READY", "COMMIT",  "RUNNING", "WANT", "FETCH", "PROGRESS", "DONE",  "BYE",  "SUMS",
 };
 
 static bool has_blob(uint32_t type)
 {
     return type == MESSAGE_OFFER || type == MESSAGE_STATE || type == MESSAGE_STALE ||
-           type == MESSAGE_WANT;
+           type == MESSAGE_WANT || type == MESSAGE_SUMS;
 }
 
 static void code_greeting(struct codec *codec, struct greeting *greeting)

@@ -23,6 +23,8 @@
 #define WIRE_FEATURE_NAME UINT64_C(2)
 /* Memory's file follows the first WELCOME, and no page is sent. */
 #define WIRE_FEATURE_SHARE UINT64_C(4)
+/* The disks that the shape names go along, as pages after those of memory. */
+#define WIRE_FEATURE_DISKS UINT64_C(8)
 
 enum message_type {
     MESSAGE_NONE, /* never sent */
@@ -44,6 +46,7 @@ enum message_type {
     MESSAGE_PROGRESS,
     MESSAGE_DONE,
     MESSAGE_BYE,
+    MESSAGE_SUMS,
     MESSAGE_TYPES,
 };
 
@@ -117,7 +120,8 @@ struct message {
         struct report report;
         char reason[sizeof(((struct vmm_error *)0)->message)];
     };
-    /* Of OFFER, STATE, STALE and WANT. When received, it is valid until the link's next message. */
+    /* Of OFFER, STATE, STALE, WANT and SUMS. When received, it is valid until the link's next
+     * message. */
     const void *blob;
     size_t blob_bytes;
 };

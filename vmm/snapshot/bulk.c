@@ -84,9 +84,12 @@ static int queue_read(struct bulk *bulk, const struct extent *extent, struct vmm
     slot = bulk->free_slots[--bulk->free_count];
     bulk->reads[slot] = *extent;
     request = io_uring_get_sqe(&bulk->ring);
-    io_uring_prep_read(request, extent->layer->memory_fd, bulk->buffers + slot * SLOT_BYTES,
-                       (unsigned)(extent->count * page_bytes),
-                       extent->layer->memory_offset + extent->first * page_bytes);
+
+    uint64_t offset;
+    int fd = layer_place(extent->layer, extent->first, &offset);
+
+    io_uring_prep_read(request, fd, bulk->buffers + slot * SLOT_BYTES,
+                       (unsigned)(extent->count * page_bytes), offset);
     request->user_data = slot;
     return 0;
 }

@@ -27,13 +27,17 @@ struct snapshot_layout format_layout(const struct snapshot_metadata *metadata)
 {
     struct snapshot_layout layout = {
         .memory_bytes = metadata->pages * metadata->page_bytes,
-        .table_offset = SNAPSHOT_MEMORY_OFFSET,
-        .table_blocks = div_round_up(metadata->pages, TABLE_BLOCK_PAGES),
+        .flat_pages = metadata->packed && metadata->base_path[0] ? 0 : metadata->pages,
+        .packed_offset = SNAPSHOT_MEMORY_OFFSET,
+        .table_blocks = div_round_up(metadata->all_pages, TABLE_BLOCK_PAGES),
     };
 
     if (!metadata->separate_memory)
-        layout.table_offset += layout.memory_bytes;
-    layout.record_offset = layout.table_offset + layout.table_blocks * TABLE_BLOCK_BYTES;
+        layout.packed_offset += layout.flat_pages * metadata->page_bytes;
+    layout.table_offset = layout.packed_offset + metadata->packed_pages * metadata->page_bytes;
+    layout.record_offset =
+        layout.table_offset + (metadata->packed ? metadata->records * sizeof(struct table_record)
+                                                : layout.table_blocks * TABLE_BLOCK_BYTES);
     layout.metadata_offset = layout.record_offset;
     if (metadata->has_record)
         layout.metadata_offset += record_bytes(metadata->pages);
@@ -103,7 +107,7 @@ int format_read_header(const uint8_t *bytes, size_t length, struct snapshot_head
     if (!ours || checksum != expected || header->version == 0)
         return error_set(err, EBADMSG, "damaged: its header fails its checksum");
     if (header->metadata_bytes > STATE_MAX_BYTES ||
-        header->metadata_offset > 2 * MACHINE_MAX_MEMORY_BYTES)
+        header->metadata_offset > 2 * DISK_SET_MAX_BYTES)
         return error_set(err, EBADMSG, "damaged: its header gives impossible sizes");
     return 0;
 }
@@ -120,6 +124,33 @@ static int code_blob(struct state *state, const char type[4], struct blob *blob,
         codec_bytes(codec, (void *)blob->data, blob->length);
     }
     return state_end(state, err);
+}
+
+static int code_packing(struct state *state, struct snapshot_metadata *metadata,
+                        struct vmm_error *err)
+{
+    if (state_reading(state)) {
+        metadata->packed = state_has(state, "PACK", 0);
+        metadata->all_pages = metadata->pages;
+    }
+    if (!metadata->packed)
+        return 0;
+
+    struct codec *codec = state_begin(state, "PACK", 0, 1);
+
+    codec_u64(codec, &metadata->all_pages);
+    codec_u64(codec, &metadata->packed_pages);
+    codec_u64(codec, &metadata->records);
+    codec_require(codec,
+                  metadata->all_pages >= metadata->pages &&
+                      metadata->all_pages <= DISK_SET_MAX_BYTES / metadata->page_bytes &&
+                      metadata->records <= metadata->all_pages &&
+                      metadata->packed_pages <= metadata->records,
+                  "the size of its disks is impossible");
+
+    int ret = state_end(state, err);
+
+    return ret ? ret : code_blob(state, "TEND", &metadata->ends, err);
 }
 
 int format_code_metadata(struct state *state, struct snapshot_metadata *metadata,
@@ -141,12 +172,14 @@ int format_code_metadata(struct state *state, struct snapshot_metadata *metadata
     codec_require(codec,
                   metadata->page_bytes >= 4 * KIB && metadata->page_bytes <= 64 * KIB &&
                       metadata->pages <= MACHINE_MAX_MEMORY_BYTES / metadata->page_bytes &&
-                      metadata->stored_pages <= metadata->pages,
+                      metadata->stored_pages <= DISK_SET_MAX_BYTES / metadata->page_bytes,
                   "its memory size is impossible");
     codec_require(codec, !id_equal(&metadata->id, &(struct snapshot_id){0}), "it has no ID");
     codec_require(codec, !metadata->separate_memory || !metadata->base_path[0],
                   "a diff cannot keep its memory apart");
     ret = state_end(state, err);
+    if (!ret)
+        ret = code_packing(state, metadata, err);
     if (!ret)
         ret = code_blob(state, "SHAP", &metadata->shape, err);
     if (!ret)

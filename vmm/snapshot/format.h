@@ -3,6 +3,9 @@
  * prefetch record and the metadata. Checksums form a tree: the header covers the metadata, whose
  * directory covers the table's blocks, whose entries cover the pages. So opening reads little, and
  * the rest is checked when it is first needed.
+ *
+ * Version 2 is for diffs and disks. Their pages are packed, after any flat image, and the table is
+ * a list of records for the pages that it names.
  */
 #pragma once
 
@@ -15,7 +18,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "tables are stored as they are in memory");
 
-#define SNAPSHOT_FORMAT_VERSION 1
+#define SNAPSHOT_FORMAT_VERSION 2
 #define SNAPSHOT_HEADER_BYTES   48
 #define SNAPSHOT_MAX_CHAIN      256
 
@@ -28,6 +31,12 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 /* A table entry is one of these two, or the checksum of a page that the snapshot stores. */
 #define ENTRY_INHERITED 0 /* as in the base; zeros if there is none */
 #define ENTRY_ZERO      1
+
+struct table_record {
+    uint64_t entry;
+    uint32_t slot;  /* of a packed page */
+    uint32_t index; /* in its block */
+};
 
 struct snapshot_id {
     uint8_t bytes[16];
@@ -61,11 +70,18 @@ struct snapshot_metadata {
     bool has_record;
     struct blob shape, state;
     struct blob directory; /* each table block's checksum, or 0 if all its entries are 0 */
+
+    bool packed;        /* version 2 */
+    uint64_t all_pages; /* with the disks' blocks, as struct disk_set numbers them */
+    uint64_t packed_pages, records;
+    struct blob ends; /* for each table block, a u32: how many records there are up to its end */
 };
 
 /* Where the parts lie, which follows from the metadata. */
 struct snapshot_layout {
     uint64_t memory_bytes;
+    uint64_t flat_pages; /* the first that is packed */
+    uint64_t packed_offset;
     uint64_t table_offset, table_blocks;
     uint64_t record_offset;
     uint64_t metadata_offset;

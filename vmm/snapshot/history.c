@@ -4,6 +4,7 @@
 
 #include "vmm/snapshot/handler.h"
 #include "vmm/snapshot/prefetch.h"
+#include "vmm/snapshot/store.h"
 
 struct snapshot_history *snapshot_history_new(struct machine *machine)
 {
@@ -18,7 +19,9 @@ void snapshot_history_free(struct snapshot_history *history)
 {
     if (!history)
         return;
+    checkpoints_free(history);
     prefetcher_stop(history->prefetcher);
+    store_source_stop(history->store);
     handler_disconnect(history->handler);
     if (history->changed.pages)
         dirty_close(&machine_memory(history->machine)->dirty, &history->changed);

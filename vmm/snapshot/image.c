@@ -239,7 +239,9 @@ int image_extent(struct image *image, uint64_t first, uint64_t end, struct exten
 
         if (ret)
             return ret;
-        if (page > first && (layer != extent->layer || (entry == ENTRY_ZERO) != extent->zero))
+        if (page > first && (layer != extent->layer || (entry == ENTRY_ZERO) != extent->zero ||
+                             (!extent->zero && page >= layer->layout.flat_pages &&
+                              layer->slots[page] != layer->slots[page - 1] + 1)))
             break;
         *extent = (struct extent){first, page - first + 1, layer, entry == ENTRY_ZERO};
     }

@@ -11,7 +11,7 @@ struct image {
     int memory_fd;
 };
 
-/* Pages that are all zeros or all in one layer. */
+/* Pages that are all zeros, or lie one after another in one layer. */
 struct extent {
     uint64_t first, count;
     struct layer *layer; /* that decides them; the last one if none names them */

@@ -6,8 +6,8 @@
 
 #include "devices/devices.h"
 #include "vmm/base/bitmap.h"
+#include "vmm/base/parallel.h"
 #include "vmm/snapshot/image.h"
-#include "vmm/snapshot/parallel.h"
 #include "vmm/snapshot/record.h"
 #include "vmm/snapshot/snapshot.h"
 
@@ -52,6 +52,8 @@ static int verify_pages(struct layer *layer, uint64_t first, uint64_t count,
         end = entries ? i + 1 : count;
         while (end < count && (entries[end] > ENTRY_ZERO) == stored)
             end++;
+        if (!stored && first >= layer->layout.flat_pages)
+            continue;
         ret = stored ? layer_read(layer, first + i, end - i, buffer, err)
                      : verify_zeros(layer->memory_path, layer->memory_fd,
                                     layer->memory_offset + (first + i) * page_bytes,
@@ -77,13 +79,15 @@ static int verify_block(void *opaque, uint64_t first, uint64_t count, unsigned t
     const uint64_t *entries;
     int ret = layer_block(layer, block, &entries, err);
 
-    if (!ret && !entries)
+    if (!ret && !entries && !layer->metadata.packed)
         ret = verify_zeros(layer->path, layer->fd, offset, offset + TABLE_BLOCK_BYTES, buffer, err);
     if (!ret && first == 0)
         ret = verify_zeros(layer->path, layer->fd, SNAPSHOT_HEADER_BYTES, SNAPSHOT_MEMORY_OFFSET,
                            buffer, err);
-    if (ret || layer->memory_fd < 0)
+    if (ret || (first < layer->layout.flat_pages && layer->memory_fd < 0))
         return ret;
+    if (first < layer->layout.flat_pages)
+        count = min_u64(count, layer->layout.flat_pages - first);
     return verify_pages(layer, first, count, entries, buffer, err);
 }
 
@@ -92,7 +96,7 @@ static int verify_layer(struct layer *layer, struct vmm_error *err)
     struct verification verification = {.layer = layer};
     struct parallel_work work = {
         .threads = parallel_threads(),
-        .pages = layer->metadata.pages,
+        .pages = layer->metadata.all_pages,
         .chunk_pages = TABLE_BLOCK_PAGES,
         .run = verify_block,
         .opaque = &verification,

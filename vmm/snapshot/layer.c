@@ -52,7 +52,7 @@ static int unpack(struct layer *layer, uint64_t *size_bytes, struct vmm_error *e
 
 static size_t table_bytes(const struct layer *layer)
 {
-    return layer->layout.table_blocks * TABLE_BLOCK_BYTES;
+    return layer->layout.table_blocks * TABLE_BLOCK_PAGES * (sizeof(uint64_t) + sizeof(uint32_t));
 }
 
 static int read_header(struct layer *layer, uint64_t size_bytes, struct snapshot_header *header,
@@ -121,13 +121,18 @@ static int load(struct layer *layer, uint64_t size_bytes, struct vmm_error *err)
     layer->layout = format_layout(metadata);
     if (layer->layout.metadata_offset != header.metadata_offset ||
         layer->layout.table_blocks * sizeof(uint64_t) != metadata->directory.length ||
+        metadata->packed != (header.version > 1) ||
+        (metadata->packed &&
+         layer->layout.table_blocks * sizeof(uint32_t) != metadata->ends.length) ||
         layer->layout.memory_bytes != layer->shape.memory_bytes ||
         metadata->page_bytes != layer->shape.page_bytes)
         return error_set(err, EBADMSG, "damaged: its parts disagree about the size of memory");
     layer->table = reserve_memory(table_bytes(layer));
     layer->checked = bitmap_new(layer->layout.table_blocks);
-    if (layer->table)
+    if (layer->table) {
         madvise(layer->table, table_bytes(layer), MADV_NOHUGEPAGE);
+        layer->slots = (uint32_t *)(layer->table + layer->layout.table_blocks * TABLE_BLOCK_PAGES);
+    }
     if (!metadata->separate_memory) {
         layer->memory_path = layer->path;
         layer->memory_fd = layer->fd;
@@ -181,29 +186,74 @@ int read_part(const char *path, int fd, void *buffer, size_t length, uint64_t of
     return ret ? error_code(err, ret, "cannot read %s", path) : 0;
 }
 
+union block_copy {
+    uint64_t entries[TABLE_BLOCK_PAGES];
+    struct table_record records[TABLE_BLOCK_PAGES];
+};
+
+/* Where a block is in the table. One that makes no sense is empty, and so fails its checksum. */
+static size_t find_block(const struct layer *layer, uint64_t block, uint64_t *offset)
+{
+    const uint8_t *ends = layer->metadata.ends.data;
+    uint32_t start = 0, end;
+
+    *offset = block * TABLE_BLOCK_BYTES;
+    if (!layer->metadata.packed)
+        return TABLE_BLOCK_BYTES;
+    if (block)
+        memcpy(&start, ends + (block - 1) * sizeof(start), sizeof(start));
+    memcpy(&end, ends + block * sizeof(end), sizeof(end));
+    *offset = start * sizeof(struct table_record);
+    return end - start <= TABLE_BLOCK_PAGES && end <= layer->metadata.records
+               ? (end - start) * sizeof(struct table_record)
+               : 0;
+}
+
+/* A slot that is wrong leads to a page that fails its checksum. */
+static void enter_block(struct layer *layer, uint64_t block, const union block_copy *copy,
+                        size_t length)
+{
+    uint64_t first = block * TABLE_BLOCK_PAGES;
+
+    if (!layer->metadata.packed)
+        memcpy(layer->table + first, copy->entries, length);
+    for (size_t i = 0; layer->metadata.packed && i < length / sizeof(*copy->records); i++) {
+        uint64_t page = first + copy->records[i].index % TABLE_BLOCK_PAGES;
+
+        layer->table[page] = copy->records[i].entry;
+        layer->slots[page] = copy->records[i].slot;
+    }
+}
+
 /* Threads that race here each read a copy of their own, and only the first puts it in its place. */
 int layer_block(struct layer *layer, uint64_t block, const uint64_t **out, struct vmm_error *err)
 {
-    uint64_t *entries = layer->table + block * TABLE_BLOCK_PAGES, checksum, copy[TABLE_BLOCK_PAGES];
+    uint64_t *entries = layer->table + block * TABLE_BLOCK_PAGES, checksum, offset;
+    union block_copy copy;
+    size_t length;
     int ret;
 
+    *out = NULL;
+    if (block >= layer->layout.table_blocks)
+        return 0;
     memcpy(&checksum, (const uint8_t *)layer->metadata.directory.data + block * sizeof(checksum),
            sizeof(checksum));
     *out = checksum ? entries : NULL;
     if (!checksum ||
         __atomic_load_n(&layer->checked[block / 64], __ATOMIC_ACQUIRE) >> block % 64 & 1)
         return 0;
-    ret = read_part(layer->path, layer->fd, copy, sizeof(copy),
-                    layer->layout.table_offset + block * sizeof(copy), err);
+    length = find_block(layer, block, &offset);
+    ret =
+        read_part(layer->path, layer->fd, &copy, length, layer->layout.table_offset + offset, err);
     if (ret)
         return ret;
-    if (format_checksum(copy, sizeof(copy), 0) != checksum)
+    if (format_checksum(&copy, length, 0) != checksum)
         return error_set(err, EBADMSG,
                          "%s: damaged: block %" PRIu64 " of its page table fails its checksum",
                          layer->path, block);
     pthread_mutex_lock(&layer->lock);
     if (!bitmap_test(layer->checked, block))
-        memcpy(entries, copy, sizeof(copy));
+        enter_block(layer, block, &copy, length);
     bitmap_set(layer->checked, block, 1);
     pthread_mutex_unlock(&layer->lock);
     return 0;
@@ -211,6 +261,9 @@ int layer_block(struct layer *layer, uint64_t block, const uint64_t **out, struc
 
 static int refuse_page(const struct layer *layer, uint64_t offset, struct vmm_error *err)
 {
+    if (offset >= layer->layout.memory_bytes)
+        return error_set(err, EBADMSG, "%s: damaged: a block of a disk fails its checksum",
+                         layer->path);
     if (layer->memory_fd == layer->fd)
         return error_set(err, EBADMSG,
                          "%s: damaged: the page at offset %#" PRIx64
@@ -240,18 +293,37 @@ int layer_check(struct layer *layer, uint64_t first, uint64_t count, const uint8
     return 0;
 }
 
+int layer_place(const struct layer *layer, uint64_t page, uint64_t *offset)
+{
+    bool flat = page < layer->layout.flat_pages;
+
+    *offset = (flat ? layer->memory_offset : layer->layout.packed_offset) +
+              (flat ? page : layer->slots[page]) * layer->metadata.page_bytes;
+    return flat ? layer->memory_fd : layer->fd;
+}
+
 int layer_read(struct layer *layer, uint64_t first, uint64_t count, uint8_t *data,
                struct vmm_error *err)
 {
-    uint64_t offset = first * layer->metadata.page_bytes;
-    size_t length = count * layer->metadata.page_bytes;
-    int ret;
+    size_t page_bytes = layer->metadata.page_bytes;
+    bool flat = first < layer->layout.flat_pages;
+    int ret = 0;
 
-    if (!layer->page_source)
-        ret = read_part(layer->memory_path, layer->memory_fd, data, length,
-                        layer->memory_offset + offset, err);
-    else if ((ret = layer->page_source(layer->page_source_opaque, offset, data, length)))
-        ret = error_code(err, ret, "the page source failed at offset %#" PRIx64, offset);
+    if (flat && layer->page_source &&
+        (ret = layer->page_source(layer->page_source_opaque, first * page_bytes, data,
+                                  count * page_bytes)))
+        return error_code(err, ret, "the page source failed at offset %#" PRIx64,
+                          first * page_bytes);
+    for (uint64_t i = 0, run, offset; !ret && i < count && !(flat && layer->page_source);
+         i += run) {
+        int fd = layer_place(layer, first + i, &offset);
+
+        for (run = flat ? count : 1;
+             i + run < count && layer->slots[first + i + run] == layer->slots[first + i] + run;)
+            run++;
+        ret = read_part(flat ? layer->memory_path : layer->path, fd, data + i * page_bytes,
+                        run * page_bytes, offset, err);
+    }
     return ret ? ret : layer_check(layer, first, count, data, err);
 }
 

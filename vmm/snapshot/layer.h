@@ -15,6 +15,7 @@ struct layer {
     struct snapshot_layout layout;
     struct machine_shape shape;
     uint64_t *table;   /* reserved whole, so that a fault need not allocate */
+    uint32_t *slots;   /* after it, in the same way: where each packed page is */
     uint64_t *checked; /* by block: it has been read */
     pthread_mutex_t lock;
 
@@ -33,6 +34,9 @@ void layer_close(struct layer *layer);
 /* A table block's entries, or NULL if they are all ENTRY_INHERITED. */
 int layer_block(struct layer *layer, uint64_t block, const uint64_t **entries,
                 struct vmm_error *err);
+
+/* Where a page is that the layer stores, once its block has been read. Returns the descriptor. */
+int layer_place(const struct layer *layer, uint64_t page, uint64_t *offset);
 
 /* Checks the contents of pages that the layer stores. */
 int layer_check(struct layer *layer, uint64_t first, uint64_t count, const uint8_t *data,

@@ -7,7 +7,7 @@
 #include "vmm/base/bitmap.h"
 #include "vmm/base/file.h"
 #include "vmm/base/host.h"
-#include "vmm/snapshot/staged.h"
+#include "vmm/base/staged.h"
 
 #define MAGIC  "VMMWSET1"
 #define SUFFIX ".prefetch"

@@ -1,7 +1,10 @@
 /* Fills an empty machine from a snapshot, by one of the three loads or an outside handler. */
+#include <stdlib.h>
+
+#include "vmm/base/parallel.h"
 #include "vmm/snapshot/handler.h"
 #include "vmm/snapshot/history.h"
-#include "vmm/snapshot/parallel.h"
+#include "vmm/snapshot/image_disk.h"
 #include "vmm/snapshot/prefetch.h"
 
 struct restore {
@@ -10,6 +13,7 @@ struct restore {
     const struct vmm_restore *options;
     struct image *image;
     struct lazy_source *lazy;
+    struct disk_set disks;
     const struct layer *mapped; /* whose pages are in memory without being copied */
 };
 
@@ -72,12 +76,55 @@ static int copy_memory(struct restore *restore, struct vmm_error *err)
     return parallel_run(&work, err);
 }
 
+struct image_checker {
+    struct page_checker checker;
+    struct image *image;
+};
+
+static int check_pages(struct page_checker *checker, uint64_t first, uint64_t count,
+                       const uint8_t *data, struct vmm_error *err)
+{
+    struct image *image = CONTAINER_OF(checker, struct image_checker, checker)->image;
+    size_t page_bytes = image->layers[0]->metadata.page_bytes;
+    struct extent extent;
+    int ret = 0;
+
+    for (uint64_t done = 0; !ret && done < count; done += extent.count) {
+        ret = image_extent(image, first + done, first + count, &extent, err);
+        if (!ret &&
+            !(extent.zero && is_all_zero(data + done * page_bytes, extent.count * page_bytes)))
+            ret = layer_check(image->layers[0], extent.first, extent.count,
+                              data + done * page_bytes, err);
+    }
+    return ret;
+}
+
+static void release_checker(struct page_checker *checker)
+{
+    struct image_checker *own = CONTAINER_OF(checker, struct image_checker, checker);
+
+    image_put(own->image);
+    free(own);
+}
+
 /* Diffs are copied over the full snapshot, since mapping scattered pages would exhaust VMAs. */
 static int map_memory(struct restore *restore, struct vmm_error *err)
 {
     const struct layer *root = image_root(restore->image);
+    struct image_checker *own = NULL;
+
+    if (restore->options->check_mapped) {
+        if (restore->image->depth > 1)
+            return error_set(err, ENOTSUP, "the pages of a mapped diff cannot be checked");
+        own = malloc(sizeof(*own));
+        if (!own)
+            return error_no_memory(err);
+        *own = (struct image_checker){{.check = check_pages, .release = release_checker},
+                                      image_get(restore->image)};
+    }
+
     int ret = pager_map_file(machine_memory(restore->machine)->pager, root->memory_fd,
-                             root->memory_offset, err);
+                             root->memory_offset, own ? &own->checker : NULL, err);
 
     restore->mapped = root;
     return ret || restore->image->depth == 1 ? ret : copy_memory(restore, err);
@@ -100,6 +147,23 @@ static int attach_memory(struct restore *restore, struct vmm_error *err)
                        &restore->lazy, err);
 }
 
+static int attach_disks(struct restore *restore, struct vmm_error *err)
+{
+    const struct layer *layer = restore->image->layers[0];
+    const struct disk_set *disks = &restore->disks;
+    int ret = machine_list_disks(restore->machine, DISKS_ARRIVING, &restore->disks, err);
+
+    if (!ret && disks->end != layer->metadata.all_pages)
+        ret =
+            error_set(err, EBADMSG, "%s: damaged: its parts disagree about its disks", layer->path);
+    for (const struct placed_disk *each = disks->list; !ret && each < disks->list + disks->count;
+         each++) {
+        ret = disk_fill_from(each->disk, image_disk(restore->image, each), err);
+        disk_mark(each->disk, NULL, &(struct disk_mark){layer->metadata.id, each->first}, NULL);
+    }
+    return ret;
+}
+
 static int load(struct restore *restore, struct vmm_error *err)
 {
     const struct layer *layer = restore->image->layers[0];
@@ -112,6 +176,8 @@ static int load(struct restore *restore, struct vmm_error *err)
         ret = machine_assemble(restore->machine, shape, err);
     if (!ret)
         ret = state_check_all_read(shape, err);
+    if (!ret)
+        ret = attach_disks(restore, err);
     if (!ret)
         ret = attach_memory(restore, err);
     if (!ret)
@@ -131,6 +197,8 @@ static int start(struct restore *restore, struct vmm_error *err)
     if (metadata->separate_memory)
         history->flat = image_get(restore->image);
     ret = machine_start(restore->machine, restore->options->paused, err);
+    for (unsigned i = 0; !ret && i < restore->disks.count; i++)
+        ret = disk_start_filling(restore->disks.list[i].disk, err);
     if (!ret && restore->lazy && !restore->options->no_prefetch)
         history->prefetcher = prefetcher_start(restore->machine, restore->lazy);
     /* If this fails, the snapshot merely stays in use. */
@@ -156,6 +224,8 @@ static int check_options(struct machine *machine, const struct vmm_restore *opti
         return error_set(err, EINVAL, "an outside page-fault handler can only load lazily");
     if (options->page_source && options->load == VMM_LOAD_MAP)
         return error_set(err, EINVAL, "a page source cannot be mapped; load it lazily or eagerly");
+    if (options->load == VMM_LOAD_MAP && options->check_mapped)
+        return machine_require(machine, CAN_MAP | CAN_WATCH, err);
     return machine_require(machine, options->uffd_socket ? CAN_DELEGATE : needs[options->load],
                            err);
 }
@@ -180,6 +250,7 @@ int snapshot_restore(struct snapshot_history *history, const struct vmm_restore 
         machine_wait(restore.machine, 0, NULL, &error);
         ret = error_copy(err, &error);
     }
+    disk_set_release(&restore.disks);
     lazy_put(restore.lazy);
     image_put(restore.image);
     return ret;

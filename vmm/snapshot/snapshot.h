@@ -1,4 +1,4 @@
-/* Snapshots, as the public calls see them (docs/snapshots.md). Control threads only. */
+/* Snapshots, forks and checkpoints, as the public calls see them. Control threads only. */
 #pragma once
 
 #include "vmm/machine/machine.h"
@@ -21,6 +21,21 @@ int snapshot_start(struct snapshot_history *history, const struct vmm_snapshot *
  */
 int snapshot_restore(struct snapshot_history *history, const struct vmm_restore *options,
                      struct vmm_error *err);
+
+enum checkpoint_action {
+    CHECKPOINT_TAKE,
+    CHECKPOINT_DELETE,
+    CHECKPOINT_ROLL_BACK
+};
+
+int checkpoint_start(struct snapshot_history *history, enum checkpoint_action action,
+                     const char *tag, struct vmm_job **job, struct vmm_error *err);
+
+int fork_start(struct machine *machine, const struct vmm_fork *options, struct vmm_job **job,
+               struct vmm_error *err);
+
+/* As snapshot_restore(), from a parent. */
+int child_start(struct machine *machine, int socket, struct vmm_error *err);
 
 int snapshot_inspect(const char *path, struct vmm_snapshot_info *info, vmm_device_fn report,
                      void *opaque, struct vmm_error *err);

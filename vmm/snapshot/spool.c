@@ -54,7 +54,7 @@ bool spool_put(struct spool *spool, uint64_t first, uint64_t count, const uint8_
     return false;
 }
 
-int spool_drain(struct spool *spool, struct writer *writer, struct vmm_error *err)
+int spool_drain(struct spool *spool, struct page_sink *sink, struct vmm_error *err)
 {
     int ret = 0;
 
@@ -63,8 +63,7 @@ int spool_drain(struct spool *spool, struct writer *writer, struct vmm_error *er
 
         if (!take(slot, SLOT_FULL))
             continue;
-        ret =
-            writer_save(writer, slot->first, slot->count, spool->room + i * spool->slot_bytes, err);
+        ret = sink->save(sink, slot->first, slot->count, spool->room + i * spool->slot_bytes, err);
         slot->state = SLOT_FREE;
     }
     return ret;

@@ -1,10 +1,10 @@
 /*
- * Copies of pages that a guest is about to change, on their way to the writer. A file can take tens
+ * Copies of pages that a guest is about to change, on their way to a file. That can take tens
  * of milliseconds over one write, and the guest would wait for all of that. Any thread may call.
  */
 #pragma once
 
-#include "vmm/snapshot/writer.h"
+#include "uffd/pager.h"
 
 #define SPOOL_MAX_SLOTS 128
 
@@ -29,4 +29,4 @@ void spool_close(struct spool *spool);
 bool spool_put(struct spool *spool, uint64_t first, uint64_t count, const uint8_t *data);
 
 /* Saves what was put before the call, except for what another thread is saving. */
-int spool_drain(struct spool *spool, struct writer *writer, struct vmm_error *err);
+int spool_drain(struct spool *spool, struct page_sink *sink, struct vmm_error *err);

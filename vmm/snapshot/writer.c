@@ -23,14 +23,26 @@ static int store(struct writer *writer, uint64_t first, uint64_t count, const ui
 {
     size_t page_bytes = writer->metadata.page_bytes;
     uint8_t *zeros = data ? NULL : calloc(count, page_bytes);
+    bool flat = first < writer->layout.flat_pages;
+    struct staged_file *file = flat ? writer->memory : &writer->file;
+    uint64_t slot = flat ? first : atomic_fetch_add(&writer->packed_pages, count);
     int ret = -ENOMEM;
 
+    for (uint64_t i = 0; !flat && i < count; i++)
+        writer->slots[first + i] = (uint32_t)(slot + i);
     if (data || zeros)
-        ret = pwrite_all(writer->memory->fd, data ? data : zeros, count * page_bytes,
-                         writer->memory_offset + first * page_bytes);
+        ret = pwrite_all(file->fd, data ? data : zeros, count * page_bytes,
+                         (flat ? writer->memory_offset : writer->layout.packed_offset) +
+                             slot * page_bytes);
     free(zeros);
     writer->stored_pages += count;
-    return ret ? write_failed(writer->memory, ret, err) : 0;
+    return ret ? write_failed(file, ret, err) : 0;
+}
+
+/* The base of a flat diff stands only for its memory. */
+static struct image *base_for(const struct writer *writer, uint64_t page)
+{
+    return writer->metadata.separate_memory && page >= writer->metadata.pages ? NULL : writer->base;
 }
 
 /* Enters a page in the table, and returns whether its contents must be stored. */
@@ -53,11 +65,12 @@ static int save_block(struct writer *writer, uint64_t first, uint64_t count, con
 {
     size_t page_bytes = writer->metadata.page_bytes;
     uint64_t before[TABLE_BLOCK_PAGES], keep[TABLE_BLOCK_PAGES / 64] = {0};
-    int ret = writer->base ? image_entries(writer->base, first, count, before, err) : 0;
+    struct image *base = base_for(writer, first);
+    int ret = base ? image_entries(base, first, count, before, err) : 0;
 
     for (uint64_t i = 0; i < count && !ret; i++)
         if (enter(writer, first + i, data ? data + i * page_bytes : NULL,
-                  writer->base ? before[i] : ENTRY_ZERO))
+                  base ? before[i] : ENTRY_ZERO))
             keep[i / 64] |= UINT64_C(1) << i % 64;
     for (uint64_t i = 0, run; !ret && (run = bitmap_next_run(keep, &i, count)); i += run)
         ret = store(writer, first + i, run, data ? data + i * page_bytes : NULL, err);
@@ -69,7 +82,7 @@ int writer_save(struct writer *writer, uint64_t first, uint64_t count, const uin
 {
     int ret = 0;
 
-    if (!data && !writer->base)
+    if (!data && !base_for(writer, first))
         return 0;
     for (uint64_t done = 0; done < count && !ret; done += TABLE_BLOCK_PAGES)
         ret = save_block(writer, first + done, min_u64(count - done, TABLE_BLOCK_PAGES),
@@ -77,28 +90,41 @@ int writer_save(struct writer *writer, uint64_t first, uint64_t count, const uin
     return ret;
 }
 
-/* A failure shows in the fsync at the end. */
-void writer_write_behind(struct writer *writer, uint64_t first, uint64_t count)
+struct stretch {
+    struct staged_file *file;
+    off_t start, length;
+};
+
+/* Packed pages go anywhere, so for those it is all that there are. */
+static struct stretch stretch_of(struct writer *writer, uint64_t first, uint64_t count)
 {
     size_t page_bytes = writer->metadata.page_bytes;
 
-    sync_file_range(writer->memory->fd, (off_t)(writer->memory_offset + first * page_bytes),
-                    (off_t)(count * page_bytes), SYNC_FILE_RANGE_WRITE);
+    if (first >= writer->layout.flat_pages)
+        return (struct stretch){&writer->file, (off_t)writer->layout.packed_offset, 0};
+    return (struct stretch){writer->memory, (off_t)(writer->memory_offset + first * page_bytes),
+                            (off_t)(count * page_bytes)};
+}
+
+/* A failure shows in the fsync at the end. */
+void writer_write_behind(struct writer *writer, uint64_t first, uint64_t count)
+{
+    struct stretch at = stretch_of(writer, first, count);
+
+    sync_file_range(at.file->fd, at.start, at.length, SYNC_FILE_RANGE_WRITE);
 }
 
 /* Waiting uses up the kernel's one report of a failure, so that is passed on. */
 int writer_write_through(struct writer *writer, uint64_t first, uint64_t count,
                          struct vmm_error *err)
 {
-    size_t page_bytes = writer->metadata.page_bytes;
-    off_t start = (off_t)(writer->memory_offset + first * page_bytes),
-          length = (off_t)(count * page_bytes);
+    struct stretch at = stretch_of(writer, first, count);
 
-    if (sync_file_range(writer->memory->fd, start, length,
+    if (sync_file_range(at.file->fd, at.start, at.length,
                         SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE |
                             SYNC_FILE_RANGE_WAIT_AFTER))
-        return write_failed(writer->memory, errno, err);
-    posix_fadvise(writer->memory->fd, start, length, POSIX_FADV_DONTNEED);
+        return write_failed(at.file, errno, err);
+    posix_fadvise(at.file->fd, at.start, at.length, POSIX_FADV_DONTNEED);
     return 0;
 }
 
@@ -162,7 +188,8 @@ static int start_diff(struct writer *writer, struct vmm_error *err)
 static int open_files(struct writer *writer, const struct writer_config *config,
                       struct vmm_error *err)
 {
-    uint64_t memory_bytes = format_layout(&writer->metadata).memory_bytes;
+    bool flat = config->memory_path || !config->base;
+    uint64_t memory_bytes = flat ? format_layout(&writer->metadata).memory_bytes : 0;
     int ret = staged_open(&writer->file, config->path, true, err);
 
     writer->memory = config->memory_path ? &writer->memory_file : &writer->file;
@@ -189,6 +216,8 @@ int writer_open(struct writer *writer, const struct writer_config *config, struc
     writer->base = config->base;
     metadata->page_bytes = config->page_bytes;
     metadata->pages = config->pages;
+    metadata->all_pages = max_u64(config->pages, config->all_pages);
+    metadata->packed = metadata->all_pages > config->pages || (base && !config->memory_path);
     metadata->separate_memory = config->memory_path != NULL;
     metadata->created_unix_ms = realtime_ns() / NS_PER_MS;
     /* With a seed that it cannot know, a guest cannot make a changed page pass for unchanged. */
@@ -196,26 +225,51 @@ int writer_open(struct writer *writer, const struct writer_config *config, struc
         (ret = random_bytes(&metadata->seed, sizeof(metadata->seed))))
         return error_code(err, ret, "cannot make the snapshot's ID");
     writer->table = calloc(format_layout(metadata).table_blocks, TABLE_BLOCK_BYTES);
-    ret = writer->table ? open_files(writer, config, err) : error_no_memory(err);
-    if (ret || !base)
-        return ret;
-    metadata->seed = base->metadata.seed;
-    return config->memory_path ? start_flat_diff(writer, err) : start_diff(writer, err);
+    writer->slots = calloc(metadata->packed ? metadata->all_pages : 1, sizeof(*writer->slots));
+    ret = writer->table && writer->slots ? open_files(writer, config, err) : error_no_memory(err);
+    if (!ret && base) {
+        metadata->seed = base->metadata.seed;
+        ret = config->memory_path ? start_flat_diff(writer, err) : start_diff(writer, err);
+    }
+    writer->layout = format_layout(metadata);
+    return ret;
 }
 
-static int write_table(struct writer *writer, const struct snapshot_layout *layout,
-                       uint64_t *directory)
+static size_t list_block(const struct writer *writer, uint64_t block, struct table_record *records)
 {
+    size_t count = 0;
+
+    for (uint32_t i = 0; i < TABLE_BLOCK_PAGES; i++) {
+        uint64_t page = block * TABLE_BLOCK_PAGES + i;
+
+        if (writer->table[page] != ENTRY_INHERITED)
+            records[count++] = (struct table_record){writer->table[page], writer->slots[page], i};
+    }
+    return count;
+}
+
+static int write_table(struct writer *writer, uint64_t *directory, uint32_t *ends)
+{
+    struct snapshot_metadata *metadata = &writer->metadata;
+    struct snapshot_layout layout = format_layout(metadata);
+    struct table_record records[TABLE_BLOCK_PAGES];
     int ret = 0;
 
-    for (uint64_t block = 0; block < layout->table_blocks && !ret; block++) {
-        const uint64_t *entries = writer->table + block * TABLE_BLOCK_PAGES;
+    for (uint64_t block = 0; block < layout.table_blocks && !ret; block++) {
+        struct blob part = {writer->table + block * TABLE_BLOCK_PAGES, TABLE_BLOCK_BYTES};
+        uint64_t offset =
+            metadata->packed ? metadata->records * sizeof(*records) : block * part.length;
 
-        if (is_all_zero(entries, TABLE_BLOCK_BYTES))
-            continue;
-        directory[block] = format_checksum(entries, TABLE_BLOCK_BYTES, 0);
-        ret = pwrite_all(writer->file.fd, entries, TABLE_BLOCK_BYTES,
-                         layout->table_offset + block * TABLE_BLOCK_BYTES);
+        if (!is_all_zero(part.data, part.length)) {
+            if (metadata->packed) {
+                part =
+                    (struct blob){records, list_block(writer, block, records) * sizeof(*records)};
+                metadata->records += part.length / sizeof(*records);
+            }
+            directory[block] = format_checksum(part.data, part.length, 0);
+            ret = pwrite_all(writer->file.fd, part.data, part.length, layout.table_offset + offset);
+        }
+        ends[block] = (uint32_t)metadata->records;
     }
     return ret;
 }
@@ -231,7 +285,7 @@ static int write_metadata(struct writer *writer, uint64_t offset, struct vmm_err
     if (!ret)
         ret = state_encode(sections, &encoded.data, &encoded.length, err);
     if (!ret) {
-        struct snapshot_header header = {SNAPSHOT_FORMAT_VERSION, offset, encoded.length,
+        struct snapshot_header header = {writer->metadata.packed ? 2 : 1, offset, encoded.length,
                                          format_checksum(encoded.data, encoded.length, 0)};
 
         format_write_header(&header, bytes);
@@ -247,16 +301,20 @@ int writer_finish(struct writer *writer, struct state *shape, struct state *stat
                   const uint64_t *hot, struct vmm_error *err)
 {
     struct snapshot_metadata *metadata = &writer->metadata;
+    uint64_t blocks = writer->layout.table_blocks;
+    uint64_t *directory = calloc(blocks, sizeof(uint64_t) + sizeof(uint32_t));
     struct snapshot_layout layout;
-    uint64_t *directory;
     int ret;
 
+    if (!directory)
+        return error_no_memory(err);
     metadata->stored_pages = writer->stored_pages;
+    metadata->packed_pages = writer->packed_pages;
     metadata->has_record = hot != NULL;
+    metadata->directory = (struct blob){directory, blocks * sizeof(*directory)};
+    metadata->ends = (struct blob){directory + blocks, blocks * sizeof(uint32_t)};
+    ret = write_table(writer, directory, (uint32_t *)(directory + blocks));
     layout = format_layout(metadata);
-    directory = calloc(layout.table_blocks, sizeof(*directory));
-    metadata->directory = (struct blob){directory, layout.table_blocks * sizeof(*directory)};
-    ret = directory ? write_table(writer, &layout, directory) : -ENOMEM;
     if (!ret && hot)
         ret = record_write(writer->file.fd, layout.record_offset, metadata, hot);
     if (ret)
@@ -290,5 +348,7 @@ void writer_close(struct writer *writer)
     staged_close(&writer->memory_file);
     staged_close(&writer->file);
     free(writer->table);
+    free(writer->slots);
     writer->table = NULL;
+    writer->slots = NULL;
 }

@@ -1,8 +1,8 @@
 /* Writes one snapshot. One control thread makes the calls, unless one says otherwise. */
 #pragma once
 
+#include "vmm/base/staged.h"
 #include "vmm/snapshot/image.h"
-#include "vmm/snapshot/staged.h"
 
 struct writer_config {
     const char *path;
@@ -14,6 +14,7 @@ struct writer_config {
     struct image *base;
     uint32_t page_bytes;
     uint64_t pages;
+    uint64_t all_pages; /* with the disks */
 };
 
 /* Starts zeroed. */
@@ -22,7 +23,10 @@ struct writer {
     _Atomic uint64_t stored_pages;
 
     struct image *base;
+    struct snapshot_layout layout; /* but for what follows the packed pages */
     uint64_t *table;
+    uint32_t *slots;
+    _Atomic uint64_t packed_pages;
     struct staged_file file, memory_file;
     struct staged_file *memory; /* one of those two */
     uint64_t memory_offset;

@@ -86,7 +86,7 @@ static const struct rule allowed[] = {
     IOCTL(WORKERS, PAGEMAP_SCAN_NUMBER),
 
     /* Besides running, a vCPU reads its registers to explain a failure. */
-    ALWAYS(VCPU, "rt_sigtimedwait timerfd_settime"),
+    ALWAYS(VCPU, "rt_sigtimedwait timerfd_settime timer_create timer_settime timer_delete"),
     IOCTL(VCPU, KVM_RUN),
     IOCTL(VCPU, KVM_GET_REGS),
     IOCTL(VCPU, KVM_GET_SREGS),
@@ -124,8 +124,7 @@ static const struct rule allowed[] = {
     {CONTROL, "clone", 0, CLONE_THREAD | NAMESPACE_FLAGS, CLONE_THREAD},
     ALWAYS(CONTROL, "set_robust_list rseq seccomp sched_setaffinity rt_sigaction rt_sigpending"),
     ALWAYS(CONTROL, "getuid geteuid getgid getegid getpgrp getpgid uname prlimit64"),
-    ALWAYS(CONTROL, "getpriority setpriority sched_setscheduler clock_getres setitimer"),
-    ALWAYS(CONTROL, "pidfd_open"),
+    ALWAYS(CONTROL, "getpriority setpriority sched_setscheduler clock_getres setitimer wait4"),
     WHEN(CONTROL, "kill", 0, SANDBOX_OWN_PID),
     WHEN(CONTROL, "prctl", 0, PR_SET_NAME),
     WHEN(CONTROL, "prctl", 0, PR_SET_NO_NEW_PRIVS),

@@ -1,4 +1,4 @@
-#include "vmm/snapshot/staged.h"
+#include "vmm/base/staged.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -20,11 +20,7 @@ static void name_fd(int fd, char path[FD_PATH_BYTES])
 
 static void pick_temporary_name(struct staged_file *file)
 {
-    uint64_t nonce;
-
-    if (random_bytes(&nonce, sizeof(nonce)))
-        nonce = realtime_ns();
-    snprintf(file->temporary, sizeof(file->temporary), ".vmm-%016" PRIx64 ".tmp", nonce);
+    snprintf(file->temporary, sizeof(file->temporary), ".vmm-%016" PRIx64 ".tmp", host_nonce());
 }
 
 static int open_folder(struct staged_file *file, const char *path, struct vmm_error *err)
@@ -90,8 +86,13 @@ int staged_prepare(struct staged_file *file, bool durable, struct vmm_error *err
 
 int staged_publish(struct staged_file *file, struct vmm_error *err)
 {
-    if (renameat(file->folder_fd, file->temporary, file->folder_fd, basename(file->path)) < 0)
-        return error_errno(err, "cannot replace %s", file->path);
+    const char *name = basename(file->path);
+
+    if (file->is_new ? linkat(file->folder_fd, file->temporary, file->folder_fd, name, 0)
+                     : renameat(file->folder_fd, file->temporary, file->folder_fd, name))
+        return error_errno(err, "cannot %s %s", file->is_new ? "make" : "replace", file->path);
+    if (file->is_new)
+        unlinkat(file->folder_fd, file->temporary, 0);
     file->temporary[0] = '\0';
     return 0;
 }

@@ -1,4 +1,4 @@
-#include "vmm/snapshot/parallel.h"
+#include "vmm/base/parallel.h"
 
 #include <sched.h>
 #include <stdatomic.h>

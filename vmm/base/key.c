@@ -1,4 +1,4 @@
-#include "vmm/migrate/key.h"
+#include "vmm/base/key.h"
 
 #include <fcntl.h>
 #include <stdio.h>

@@ -9,6 +9,7 @@
 struct staged_file {
     char path[PATH_MAX]; /* with its folder made canonical */
     int folder_fd, fd;
+    bool is_new;        /* set it to refuse to replace a file */
     char temporary[32]; /* its name in the folder meanwhile; empty while it has none */
 };
 
