@@ -12,6 +12,7 @@ import pytest
 
 from harness import IN_LAB, Vmm, placement
 from harness.devices import root_disk
+from harness.s3 import Server, serve
 from harness.skips import is_expected
 from harness.vm import threads_vmm
 
@@ -75,6 +76,12 @@ def vmm(request: pytest.FixtureRequest) -> Iterator[Vmm]:
     with Vmm(threads_vmm() if getattr(request, "param", "") == "threads" else None) as executable:
         request.node.stash[_VMM] = executable
         yield executable
+
+
+@pytest.fixture
+def s3(vmm: Vmm) -> Iterator[Server]:
+    with serve(vmm) as server:
+        yield server
 
 
 @pytest.fixture

@@ -49,7 +49,8 @@ def check_schema(value: Any, schema: Any, where: str = "answer") -> None:
         for key, item in value.items():
             inner = schema.get("properties", {}).get(key, schema.get("additionalProperties"))
             assert inner, f"{where}.{key} is not described"
-            check_schema(item, inner, f"{where}.{key}")
+            if inner is not True:
+                check_schema(item, inner, f"{where}.{key}")
 
 
 def _responses(method: str, path: str) -> Any:
@@ -73,6 +74,10 @@ def connect(path: Path) -> socket.socket:
 class Api:
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    def answers(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(self.path)) == 0
 
     def request(self, method: str, path: str, body: Any = None) -> tuple[int, Any]:
         """`body` is sent as JSON, unless it is bytes."""
@@ -128,5 +133,4 @@ class Monitor(Process, Api):
 
     def _listening(self) -> bool:
         assert self.running, self.report()
-        with socket.socket(socket.AF_UNIX) as probe:
-            return probe.connect_ex(str(self.path)) == 0
+        return self.answers()

@@ -1,5 +1,6 @@
 """What the benchmarks share: fair sampling, and a table of results against targets."""
 
+import mmap
 import os
 import statistics
 import sys
@@ -11,6 +12,8 @@ from lab.paths import ARCH, IN_LAB
 
 from .host import boots_linux, has_kvm
 from .vm import Vmm, threads_vmm
+
+MADV_POPULATE_WRITE = 23
 
 _T = TypeVar("_T")
 
@@ -35,6 +38,16 @@ def medians(contenders: Mapping[str, Callable[[], Mapping[str, float]]], rounds:
     """Like `alternate` for runs that return named figures; gives result[contender][figure]."""
     return {name: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
             for name, runs in alternate(contenders, rounds, warmup).items()}
+
+
+def warm_free_memory(memory_mib: int) -> None:
+    """A host that is itself a VM gives free memory away, and then pays for each first touch.
+
+    That cost belongs to neither monitor, so both start with memory that has just been in use.
+    """
+    with mmap.mmap(-1, memory_mib * 5 // 4 << 20, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(MADV_POPULATE_WRITE)
 
 
 def _number(value: float) -> str:

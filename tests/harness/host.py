@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from pathlib import Path
 
 from lab.kernel import stock_kernel
@@ -51,3 +52,11 @@ def boots_linux() -> bool:
         return True
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     return has_kvm() and (cached("hosts/boot", boot, _try_linux) / "boots").exists()
+
+
+def private_dirty_kib(pid: int, guest_mib: int) -> int:
+    """That of a monitor, less its guest's RAM."""
+    mappings = re.findall(r"^Size: +(\d+).*?^Private_Dirty: +(\d+)",
+                          Path(f"/proc/{pid}/smaps").read_text(), re.MULTILINE | re.DOTALL)
+    # RAM is any mapping of its size; the figure could only be too high if it were missed.
+    return sum(int(dirty) for size, dirty in mappings if int(size) != guest_mib * 1024)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Self
 
 MESSAGES = ("HELLO WELCOME ABORT PING OFFER ACCEPT PAGES MARK STALE STATE READY COMMIT RUNNING "
-            "WANT FETCH PROGRESS DONE BYE").split()
+            "WANT FETCH PROGRESS DONE BYE SUMS").split()
 HEADER = struct.Struct("<4sIIQI")
 _TLS_HEADER = struct.Struct(">BHH")
 _HELLO_PAGE_BYTES = HEADER.size + 12

@@ -1,5 +1,6 @@
 """Snapshots of the memory workload, and a reader of their files that follows docs/snapshots.md."""
 
+import bisect
 import contextlib
 import ctypes
 import fcntl
@@ -13,6 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from lab.host import Lab
+
 from .process import Process, wait_until
 from .vm import Vm, Vmm
 
@@ -20,7 +23,10 @@ KIB, MIB = 1 << 10, 1 << 20
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 MEMORY_OFFSET = 64 * KIB
 LOADS = ("lazy", "map", "eager")
+# Fixtures are made there. Its TSC counts instructions, so it has the same rate on every machine.
+X86_LAB = Lab("amd64", cpu="EPYC", icount=True, memory_mib=512)
 _IN_MODIFY = 2
+_ZEROS = 1
 
 
 def start_workload(vmm: Vmm, keys: str, *args: object, memory: str = "64M", cpus: int = 1,
@@ -114,15 +120,32 @@ def sections(state: bytes) -> Iterator[tuple[str, bytes]]:
 
 
 class SnapshotFile:
-    """A snapshot that holds its own memory. No checksum is verified."""
+    """A snapshot that holds its own memory, and no disk. No checksum is verified."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metadata_offset, length = struct.unpack("<QQ", self.read(16, 16))
         self.metadata = dict(sections(self.read(self.metadata_offset, length)))
         self.page_bytes, self.pages = struct.unpack("<IQ", self.metadata["SNAP"][-22:-10])
-        self.table_offset = MEMORY_OFFSET + self.pages * self.page_bytes
-        self.table = struct.unpack(f"<{self.pages}Q", self.read(self.table_offset, 8 * self.pages))
+        self.places: dict[int, int] = {}  # of a diff's pages, among those that it has
+        if "PACK" in self.metadata:
+            self._read_records()
+        else:
+            self.table_offset = MEMORY_OFFSET + self.pages * self.page_bytes
+            self.table = list(struct.unpack(f"<{self.pages}Q",
+                                            self.read(self.table_offset, 8 * self.pages)))
+
+    def _read_records(self) -> None:
+        _, packed, count = struct.unpack("<QQQ", self.metadata["PACK"])
+        ends = [end for end, in struct.iter_unpack("<I", self.metadata["TEND"])]
+        self.table_offset = MEMORY_OFFSET + packed * self.page_bytes
+        self.table = [0] * self.pages
+        records = struct.iter_unpack("<QII", self.read(self.table_offset, 16 * count))
+        for number, (entry, place, index) in enumerate(records):
+            page = 512 * bisect.bisect_right(ends, number) + index
+            self.table[page] = entry
+            if entry != _ZEROS:
+                self.places[page] = place
 
     def read(self, offset: int, length: int) -> bytes:
         with self.path.open("rb") as file:
@@ -140,7 +163,10 @@ def differing_pages(full: Path, chain: list[Path]) -> list[int]:
     merged, wanted = bytearray(SnapshotFile(chain[0]).memory()), reference.memory()
     for diff in map(SnapshotFile, chain[1:]):
         for span in itertools.compress(spans, diff.table):
-            merged[span] = diff.read(MEMORY_OFFSET + span.start, diff.page_bytes)
+            merged[span] = bytes(diff.page_bytes)
+        for page, place in diff.places.items():
+            merged[spans[page]] = diff.read(MEMORY_OFFSET + place * diff.page_bytes,
+                                            diff.page_bytes)
     if merged == wanted:
         return []
     return [page for page, span in enumerate(spans) if merged[span] != wanted[span]]

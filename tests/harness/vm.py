@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import json
 import os
+import select
+import signal
 import socket
 import subprocess
 import tempfile
@@ -39,7 +41,11 @@ class Vmm:
         self._cleanup = contextlib.ExitStack()
         # Short, because the path of a socket is limited to 107 bytes.
         self.folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="vmm")))
-        self.env = dict(os.environ, XDG_RUNTIME_DIR=str(self.folder))
+        self.env = dict(os.environ, XDG_RUNTIME_DIR=str(self.folder),
+                        XDG_DATA_HOME=str(self.folder / "data"),
+                        XDG_CACHE_HOME=str(self.folder / "cache"))
+        # Where the test's own executables find it.
+        self.env["PATH"] += f":{build_dir()}/vmm/store"
         self._serial = itertools.count()
 
     def __enter__(self) -> Self:
@@ -83,6 +89,22 @@ class Vmm:
     def adopt(self, process: Process) -> None:
         """Closes `process` with the rest, and shows its output if the test fails."""
         self.processes.append(self._cleanup.enter_context(process))
+
+    def end_later(self, pidfd: int) -> None:
+        """Kills a process that is not a child with the rest."""
+        def kill() -> None:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            select.select([pidfd], [], [], TIMEOUT_S)
+            os.close(pidfd)
+
+        self._cleanup.callback(kill)
+
+    def adopt_detached(self, vm: object, **options: Any) -> int:
+        """Makes a detached VM end with the rest, and returns its monitor's process id."""
+        pid = int(self.json("stats", vm, **options)["pid"])
+        self.end_later(os.pidfd_open(pid))
+        return pid
 
     def run(self, *args: object, **options: Any) -> "Vm":
         return Vm(self, "run", *args, **options)

@@ -5,11 +5,14 @@ import http.client
 import json
 import re
 import stat
+import subprocess
 
 import pytest
 
 from harness import CHECKOUT
 from harness.api import Api, Monitor, connect, resolve, spec
+from lab.debian import run
+from lab.paths import cached
 
 MACHINE = b'{"vcpu_count": 2, "mem_size_mib": 64}'
 
@@ -49,8 +52,9 @@ def mistakes(schema):
         yield schema["maximum"] + 1, f"from {schema['minimum']} to {schema['maximum']}"
     elif "minimum" in schema:
         yield schema["minimum"] - 1, f"at least {schema['minimum']}"
-    if "items" in schema:
+    if "maxItems" in schema:
         yield [example(schema["items"])] * (schema["maxItems"] + 1), f"most {schema['maxItems']} "
+    if "items" in schema:
         yield from (([value], words) for value, words in mistakes(schema["items"]))
     if "properties" in schema:
         least = example(schema)
@@ -87,6 +91,26 @@ def test_the_description_lacks_no_route_or_field():
     assert set(re.findall(r'\.name = "(.+?)"', source)) <= described
 
 
+@pytest.mark.outside
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_validator_accepts_the_description(tmp_path):
+    package = "@redocly/cli@1.34.5"
+    tool = cached("redocly", package, lambda folder: run(
+        "npm", "install", "--ignore-scripts", "--no-audit", "--prefix", folder, package))
+
+    def lint(path):
+        return subprocess.run(["unshare", "--map-root-user", "--net", "env",
+                               "REDOCLY_TELEMETRY=off", tool / "node_modules/.bin/redocly", "lint",
+                               "--extends=minimal", path], text=True, capture_output=True)
+
+    good = lint(CHECKOUT / "docs/openapi.yaml")
+    assert good.returncode == 0, good
+    (bad := tmp_path / "bad.yaml").write_text((CHECKOUT / "docs/openapi.yaml").read_text().replace(
+        "{type: object, nullable: true, allOf", "{nullable: true, allOf"))
+    assert lint(bad).returncode == 1
+
+
 def test_routes_keep_to_their_time(vmm, monitor):
     running = vmm.run("--builtin", "idle")
     running.expect("ready")
@@ -100,8 +124,8 @@ def test_routes_keep_to_their_time(vmm, monitor):
 
 @pytest.mark.no_kvm
 def test_what_is_lacking_is_refused_by_name(monitor):
-    names = {"/mmds": "MMDS", "/cpu-config": "CPU templates", "/pmem": "pmem",
-             "/hotplug": "memory hotplug", "/balloon/hinting": "free page hinting"}
+    names = {"/pmem": "pmem", "/hotplug": "memory hotplug",
+             "/balloon/hinting": "free page hinting"}
     assert list(names) == spec()["x-refused-paths"]
     for path, name in names.items():
         assert f"does not support {name}" in monitor.refusal("PUT", path, {"a": 1})

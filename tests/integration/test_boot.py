@@ -51,6 +51,7 @@ def test_debian_sees_the_whole_machine(vmm):
 
 @pytest.mark.linux
 @pytest.mark.arm64
+@pytest.mark.slow("lab")
 def test_the_packaged_kernel_boots_and_reboots(vmm, tmp_path):
     kernel = tmp_path / "a kernel.gz"
     kernel.write_bytes(gzip.compress(stock_kernel().image.read_bytes(), 1))

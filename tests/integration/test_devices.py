@@ -3,6 +3,8 @@
 import contextlib
 import random
 import socket
+import time
+from itertools import pairwise
 import subprocess
 
 import pytest
@@ -15,6 +17,7 @@ from harness.linux import CMDLINE
 from lab.debian import run
 
 MIB = 1 << 20
+SO_SNDBUFFORCE = 32
 VIRTIO = ["virtio_mmio", "virtio_blk"]
 # Runs each line of the console's input, and then prints its status.
 SERVE = """
@@ -117,8 +120,9 @@ def test_freed_memory_goes_back_to_the_host_before_and_after_a_restore(vmm, tmp_
         wait_until(lambda: 0 < guest_free_mib() < free_mib + size_mib // 4)
         full = stats(vm)["resident_bytes"]
         shell(vm, "rm /ram/file")
-        wait_until(lambda: stats(vm)["resident_bytes"] < full - size_mib * MIB * 3 // 4)
-        wait_until(lambda: guest_free_mib() > free_mib + size_mib * 3 // 4)
+        wait_until(lambda: stats(vm)["resident_bytes"] < full - size_mib * MIB * 3 // 4,
+                   what="the host to get the memory")
+        wait_until(lambda: guest_free_mib() > free_mib + size_mib * 3 // 4, what="the statistics")
 
     def set_balloon(amount_mib):
         Api(vm.api_sock).patch("/balloon", amount_mib=amount_mib)
@@ -127,7 +131,8 @@ def test_freed_memory_goes_back_to_the_host_before_and_after_a_restore(vmm, tmp_
     Api(vm.api_sock).patch("/balloon/statistics", stats_polling_interval_s=1)
     fill_and_free()
     set_balloon(16)
-    vm = save_and_restore(vm, tmp_path / "saved")
+    # Else the rest of the snapshot arrives after ten seconds, and hides what the guest gives back.
+    vm = save_and_restore(vm, tmp_path / "saved", "--no-prefetch")
     shell(vm, "true")
     set_balloon(0)
     fill_and_free()
@@ -136,6 +141,7 @@ def test_freed_memory_goes_back_to_the_host_before_and_after_a_restore(vmm, tmp_
 
 @pytest.mark.linux
 @pytest.mark.parametrize("saves", [2, pytest.param(30, marks=pytest.mark.soak)])
+@pytest.mark.slow("lab")
 def test_vsock_through_pauses_and_saves_under_churn(vmm, tmp_path, saves):
     path = vmm.socket_path()
     vm = boot(vmm, "--vsock", path, "--memory", "128M", modules=["vmw_vsock_virtio_transport"])
@@ -172,6 +178,23 @@ def test_vsock_through_pauses_and_saves_under_churn(vmm, tmp_path, saves):
             assert echoes()
             # The second is for a reader that had not yet gone back to waiting.
             vm.expect("(Connection reset by peer|Transport endpoint is not connected)\n")
+
+
+@pytest.mark.linux
+@pytest.mark.slow("lab")
+def test_vsock_takes_tiny_writes_for_a_guest_that_reads_slowly(vmm):
+    path, data = vmm.socket_path(), bytes(number % 251 for number in range(130_000))
+    vm = boot(vmm, "--vsock", path, "--memory", "128M", modules=["vmw_vsock_virtio_transport"])
+    shell(vm, "streams echo vsock 7")
+    with vsock_connect(path, 7) as stream:
+        shell(vm, "killall -STOP streams")
+        stream.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, 8 * MIB)
+        # Linux joins packets of up to 128 bytes, so the next size is its worst case.
+        for start, end in pairwise([*range(500), *range(500, len(data), 129), len(data)]):
+            stream.sendall(data[start:end])
+            time.sleep(0.002)  # so that each is a packet, for as long as the monitor takes them
+        shell(vm, "killall -CONT streams")
+        assert stream.makefile("rb").read(len(data)) == data
 
 
 @pytest.mark.linux

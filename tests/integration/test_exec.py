@@ -85,6 +85,7 @@ def test_exec_without_an_agent_or_a_vm_is_125(vmm):
 
 @pytest.mark.linux
 @pytest.mark.arm64
+@pytest.mark.slow("arm64")
 def test_run_passes_on_streams_and_status_and_unmounts(vmm, guest, tmp_path):
     disk = tmp_path / "disk"
     subprocess.run(["/sbin/mke2fs", "-q", "-t", "ext4", disk, "8M"], check=True)
@@ -101,6 +102,7 @@ def test_run_passes_on_streams_and_status_and_unmounts(vmm, guest, tmp_path):
 
 
 @pytest.mark.linux
+@pytest.mark.slow("lab")
 def test_exec_in_a_guest_that_runs_moves_and_is_restored(vmm, guest, tmp_path):
     vm = vmm.run("--append", CMDLINE)
     assert shell(vm, "hostname").stdout == "vmm\n"

@@ -41,6 +41,7 @@ def fault_exits(vm):
 
 
 @pytest.mark.linux
+@pytest.mark.slow("lab")
 def test_linux_moves_and_is_restored_with_exits(vmm, tmp_path):
     disk = tmp_path / "disk"
     disk.write_bytes(random.Random(1).randbytes(1 << 20))
@@ -92,6 +93,7 @@ def test_ptp_kvm_tells_the_time_after_a_restore(vmm, tmp_path):
 
 
 @pytest.mark.arm64
+@pytest.mark.slow("arm64")
 def test_the_builtin_guest_moves_with_exits_on_any_host(vmm):
     vm = vmm.run("--cpus", 2, "--memory", "32M", "--builtin", "memory,pattern=random")
     vm.expect("^ready ")

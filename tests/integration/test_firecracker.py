@@ -11,21 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from harness import build_dir, initramfs, stock_kernel, wait_until
+from harness import initramfs, stock_kernel, wait_until
 from harness.api import Api, Monitor, connect
+from harness.firecracker import config, image, verify, workload
 from harness.linux import CMDLINE
 from harness.snapshots import flip_bit, page_handler
+from lab.paths import ARCH
 
 MIB = 1 << 20
-
-
-def workload():
-    return str(build_dir() / "guest/workload.elf")
-
-
-def config(boot_args="hello", **sections):
-    return {"boot-source": {"kernel_image_path": workload(), "boot_args": boot_args},
-            "machine-config": {"vcpu_count": 1, "mem_size_mib": 32}, **sections}
 
 
 def write_config(folder, content):
@@ -38,12 +31,6 @@ def boot(vmm, boot_args, *args):
     monitor = Monitor(vmm, "--config-file", write_config(vmm.folder, config(boot_args)), *args)
     monitor.expect(r"ready .*\n")
     return monitor
-
-
-def image(path, mib=1):
-    path.touch()
-    os.truncate(path, mib * MIB)
-    return str(path)
 
 
 @pytest.mark.arm64
@@ -125,13 +112,55 @@ def test_settings_are_kept_and_checked(vmm, tmp_path):
         (("PATCH", "/machine-config", {"vcpu_count": 3, "smt": True}), "even"),
         (("PUT", "/logger", {"level": "loud"}), "Warning"),
         (("GET", "/balloon"), "no balloon"),
+        (("PUT", "/balloon", {"amount_mib": 4096, "deflate_on_oom": True}), "than mem_size_mib"),
+        (("PUT", "/boot-source", {"kernel_image_path": disk, "boot_args": "x" * 3000}), "2047"),
+        (("PATCH", "/machine-config", {"cpu_template": "V1N1"}), "template V1N1"),
+        (("PUT", "/cpu-config", {"msr_modifiers": [{"addr": "0x10a"}]}), "custom CPU templates"),
+        (("PUT", "/mmds/config", {"network_interfaces": ["t1"]}), "no network interface 't1'"),
+        (("PUT", "/mmds/config", {"network_interfaces": []}), "at least one"),
+        (("PUT", "/mmds/config", {"network_interfaces": ["t0"], "ipv4_address": "192.0.2.1"}),
+         "from 169.254.1.0"),
     ]:
         assert words in monitor.refusal(*request)
+    monitor.put("/cpu-config")
     assert monitor.get("/vm/config") == before
 
-    for name in "cdefg":
-        monitor.call(*drive(name))
-    assert "at most 8" in monitor.refusal(*drive("h"))
+    for number in range(21):
+        monitor.call(*drive(f"more{number}"))
+    assert "at most 24" in monitor.refusal(*drive("h"))
+
+
+@pytest.mark.no_kvm
+def test_the_vsock_socket_exists_from_its_put(vmm, tmp_path):
+    monitor, first, second = Monitor(vmm), vmm.socket_path(), vmm.socket_path()
+    assert "No such file" in monitor.refusal("PUT", "/vsock",
+                                             {"guest_cid": 3, "uds_path": tmp_path / "none/v"})
+    for path in (first, first, second):
+        monitor.put("/vsock", guest_cid=3, uds_path=path)
+        assert path.is_socket()
+    monitor.put("/vm/stop")
+    assert monitor.wait() == 0 and not first.exists() and not second.exists()
+
+
+def test_an_unknown_key_at_the_top_of_a_config_file_is_a_warning(vmm, tmp_path):
+    done = vmm("--no-api", "--config-file", write_config(tmp_path, config(_comment="x", drivs=[])))
+    assert "hello" in done.stdout
+    assert "ignoring the unknown field '_comment'" in done.stderr
+    assert "did you mean drives?" in done.stderr
+
+
+@pytest.mark.arm64
+def test_there_are_as_many_devices_as_interrupts(vmm, tmp_path):
+    def disks(count):
+        return [word for _ in range(count) for word in ("--disk", f"{image(tmp_path / 'disk')},ro")]
+
+    most = {"amd64": 17, "arm64": 24}[ARCH]
+    vm = vmm.run("--builtin", "idle", *disks(most))
+    vm.expect("ready")
+    vm.control("snapshot", tmp_path / "saved")
+    assert len(vmm.restore(tmp_path / "saved", "--same-paths").stats()["devices"]) == most
+    refused = vmm("run", "--builtin", "hello", "--balloon", *disks(most), check=False)
+    assert refused.returncode == 1 and f"{most} virtio devices" in refused.stderr
 
 
 @pytest.mark.parametrize("encode", [
@@ -158,7 +187,7 @@ def test_a_config_file_as_people_save_it(vmm, tmp_path, encode):
     (b'{"boot_source": {}}', "did you mean boot-source?"),
     (gzip.compress(b"{}" * 500, mtime=0)[:-12], "damaged gzip"),
     (gzip.compress(b" " * 2 * MIB, mtime=0), "limit of 1 MiB"),
-    ({"mmds-config": {"network_interfaces": ["eth0"]}}, "does not support MMDS"),
+    ({"mmds-config": {"network_interfaces": ["eth0"]}}, "no network interface 'eth0'"),
     ({"drives": [{"drive_id": "a"}]}, "drives[0].path_on_host is missing"),
     ({"network-interfaces": [{"iface_id": "a", "host_dev_name": tap} for tap in "bc"]},
      "two network-interfaces have the iface_id 'a'"),
@@ -173,7 +202,7 @@ def test_a_bad_config_file_gets_one_line(vmm, tmp_path, content, words):
 
 @pytest.mark.no_kvm
 def test_flags_that_are_lacking_are_refused_by_name(vmm):
-    for flags, name in [(["--enable-pci"], "PCI"), (["--metadata", "x"], "MMDS"),
+    for flags, name in [(["--enable-pci"], "PCI"), (["--module", "x"], "filtering"),
                         (["--seccomp-filter", "x"], "custom seccomp"),
                         (["--describe-snapshot", "x"], "Firecracker's state-file")]:
         done = vmm("--api-sock", vmm.socket_path(), *flags, check=False)
@@ -217,11 +246,6 @@ def test_a_metrics_fifo_that_no_one_reads_blocks_nothing(vmm, tmp_path):
         assert json.loads(reader.read(MIB))["logger"]["missed_metrics_count"] == 1
 
 
-def verify(monitor):
-    monitor.send("v")
-    assert monitor.expect(r"verify pages=[1-9]\d* bad=(\d+) ")[1] == "0"
-
-
 @pytest.mark.parametrize("backend", ["File", "Uffd", "mem_file_path"])
 def test_a_snapshot_and_a_diff_are_loaded(vmm, tmp_path, backend):
     state, memory = tmp_path / "state", tmp_path / "memory"
@@ -251,18 +275,51 @@ def test_a_snapshot_and_a_diff_are_loaded(vmm, tmp_path, backend):
         handler.expect("served")
 
 
-def test_a_load_checks_every_page_before_the_guest_runs(vmm, tmp_path):
+def test_a_load_never_serves_a_damaged_page(vmm, tmp_path):
     state, memory = tmp_path / "state", tmp_path / "memory"
     source = boot(vmm, "memory,size=8M,wait=1")
     source.patch("/vm", state="Paused")
     source.put("/snapshot/create", snapshot_path=state, mem_file_path=memory)
+    body = {"snapshot_path": state, "mem_file_path": memory, "resume_vm": True}
     flip_bit(memory, 9 * MIB)
-    target, body = Monitor(vmm), {"snapshot_path": state, "mem_file_path": memory}
-    assert "fails its checksum" in target.refusal("PUT", "/snapshot/load", body)
+    (target := Monitor(vmm)).put("/snapshot/load", **body)
+    target.send("v")
+    assert target.wait() == 1 and "fails its checksum" in target.stderr
+    assert "verify" not in target.stdout
+
     flip_bit(memory, 9 * MIB)
-    target.put("/snapshot/load", **body, resume_vm=True)
+    (target := Monitor(vmm)).put("/snapshot/load", **body)
     verify(target)
     assert str(memory) in Path(f"/proc/{target.pid}/maps").read_text()
+
+    # The guest never reads the last page, but a snapshot must not give it a new checksum.
+    flip_bit(memory, 31 * MIB)
+    (target := Monitor(vmm)).put("/snapshot/load", **body)
+    vmm("snapshot", target.path, tmp_path / "copy", check=False)
+    assert target.wait() == 1 and "fails its checksum" in target.stderr
+    assert not (tmp_path / "copy").exists()
+
+
+def test_a_clone_is_loaded_paused_and_given_a_copy_of_the_drive(vmm, tmp_path):
+    files = {"snapshot_path": tmp_path / "state", "mem_file_path": tmp_path / "memory"}
+    parent, clone = Monitor(vmm), Monitor(vmm)
+    parent.put("/boot-source", kernel_image_path=workload(), boot_args="memory,size=4M,wait=1")
+    parent.put("/machine-config", vcpu_count=1, mem_size_mib=32, track_dirty_pages=True)
+    parent.put("/drives/a", drive_id="a", path_on_host=image(tmp_path / "a"), is_root_device=False,
+               partuuid="0eaa91a0-01", cache_type="Writeback", io_engine="Async")
+    parent.start()
+    parent.expect("ready")
+    parent.put("/snapshot/create", **files)
+
+    clone.put("/snapshot/load", **files)
+    found = clone.get("/vm/config")
+    assert found == parent.get("/vm/config")
+    assert (found["vsock"], found["pmem"], found["drives"][0]["rate_limiter"]) == (None, [], None)
+    assert "is locked" in clone.refusal("PATCH", "/vm", {"state": "Resumed"})
+    clone.patch("/drives/a", drive_id="a", path_on_host=image(tmp_path / "copy"))
+    clone.patch("/vm", state="Resumed")
+    verify(clone)
+    verify(parent)
 
 
 def test_a_load_says_what_is_in_its_way(vmm, tmp_path):
@@ -339,13 +396,18 @@ def test_linux_with_every_device_boots_is_saved_and_loads(vmm, tmp_path, taps):
     source.put("/network-interfaces/eth0", iface_id="eth0", host_dev_name=taps[0],
                guest_mac="06:00:00:00:00:2a", rx_rate_limiter=limiter(bandwidth=MIB))
     source.put("/vsock", guest_cid=7, uds_path=vsock)
-    source.put("/entropy")
+    source.put("/entropy", rate_limiter=limiter(bandwidth=MIB))
+    for number in range(11):  # which uses every interrupt
+        source.put(f"/drives/more{number}", drive_id=f"more{number}", path_on_host=root,
+                   is_root_device=False, is_read_only=True, cache_type="Writeback")
     source.put("/balloon", amount_mib=0, deflate_on_oom=True, stats_polling_interval_s=1)
     source.start()
     source.expect("ready")
     assert re.search("root=/dev/vda ro.* -- for-init$", shell(source, "cat /proc/cmdline"))
     assert shell(source, "cat /sys/block/vd[ab]/ro /sys/class/net/eth0/address "
                  "/sys/class/misc/hw_random/rng_current") == "1 0 06:00:00:00:00:2a virtio_rng.0"
+    assert shell(source, "cat /sys/block/vd[bm]/queue/write_cache; wc -c </dev/vdm") == \
+        f"write through write back {MIB}"
 
     shell(source, "echo kept | dd of=/dev/vdb conv=fsync 2>/dev/null; echo memory > /word")
     source.put("/actions", action_type="FlushMetrics")

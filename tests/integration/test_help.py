@@ -47,12 +47,12 @@ def test_completion(vmm):
         return done.stdout.strip().splitlines()
 
     vmm.spawn("run", "--name", "my $(vm)", "--builtin", "idle").expect("ready")
-    assert complete("st") == ["stats", "stop", "stress"]
+    assert complete("st") == ["stats", "stop", "store", "stress"]
     assert complete("run", "--cold") == ["--cold-store", "--cold-store-limit"]
     assert complete("--conf") == ["--config-file"]
     assert complete("restore", "x", "--load", "") == ["lazy", "map", "eager"]
     assert complete("restore", "x", "--load", "=", "m") == ["map"]
-    assert complete("run", "--cpu-baseline", "x86") == ["x86-64-v2", "x86-64-v3"]
+    assert complete("run", "--cpu-baseline", "x86-64-v") == ["x86-64-v2", "x86-64-v3"]
     assert complete("stress", "-u", "MIN") == ["MINOR"]
     assert complete("stats", "m") == [r"my\ \$\(vm\)"]
     assert complete("run", "--kernel", "") == complete("exec", "a", "--", "--w") == []

@@ -62,12 +62,13 @@ def test_the_libraries_export_the_header_and_nothing_else():
 
 @pytest.mark.outside
 def test_the_library_keeps_to_itself():
-    """No exit, stdio, environment, signal handlers or writable globals, but for lookup.c's."""
+    """No exit, stdio, environment, signal handlers or globals, but for lookups and TLS."""
     used = set(re.findall(r" U (\w+)", sh("nm", "-D", installed("libvmm.so"))))
     assert not used & {"exit", "_exit", "abort", "__assert_fail", "getenv", "printf", "puts",
                        "stderr", "stdout", "perror", "sigaction", "signal", "fork", "system"}
     table = sh("objdump", "-t", installed("libvmm.a"))
-    assert re.findall(r" O \.(?:bss|data|data\.rel|data\.rel\.local)\t\w+ (.*)", table) == ["kept"]
+    assert re.findall(r" O \.(?:bss|data|data\.rel|data\.rel\.local)\t\w+ (.*)", table) == [
+        "kept", "gnutls", "once.0"]
 
 
 @pytest.mark.outside
@@ -90,6 +91,10 @@ def test_the_migrate_example():
     assert re.search(r"done pages=\d+ bad=0 ", output) and "migrated in" in output
 
 
+def test_the_fork_example():
+    assert len(re.findall(r"done pages=\d+ bad=0 ", run_example("fork"))) == 4
+
+
 def test_the_page_source_example(tmp_path):
     output = run_example("page_source", tmp_path / "snapshot", tmp_path / "memory")
     assert re.search(r"done pages=\d+ bad=0 ", output)
@@ -107,8 +112,8 @@ def create_and_destroy(cycles):
                                               GLIBC_TUNABLES="glibc.malloc.tcache_count=0"))
 
 
-@pytest.mark.slow("lab")
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_thousand_vms_leak_nothing():
     assert "[  PASSED  ] 1 test(s)" in create_and_destroy(1000)
 

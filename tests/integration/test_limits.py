@@ -38,9 +38,10 @@ def twice_its_limit(vmm, keys):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("keys, modes", [
     ("access=read", ["postcopy"]),
-    pytest.param("access=read", ["precopy", "auto"], marks=pytest.mark.slow),
-    pytest.param("access=write", ["auto", "postcopy"], marks=pytest.mark.slow),
+    ("access=read", ["precopy", "auto"]),
+    ("access=write", ["auto", "postcopy"]),
 ], ids=str)
+@pytest.mark.slow
 def test_a_busy_guest_twice_its_limit_is_saved_restored_and_moved(vmm, on_disk, keys, modes):
     assert not Path("/proc/swaps").read_text().count("/")
     with twice_its_limit(vmm, keys) as vm:

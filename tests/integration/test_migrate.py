@@ -36,6 +36,7 @@ def connect(address):
     return socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])))
 
 
+@pytest.mark.slow
 def test_a_large_guest_survives_ten_chained_postcopies(vmm):
     vm, faults = busy_guest(vmm, "--cpus", 2, memory="64M" if IN_LAB else "1G"), 0
     for _ in range(10):

@@ -75,6 +75,7 @@ def test_wait_sees_a_power_off_and_waiters_that_left_make_room(vmm):
 
 @pytest.mark.linux
 @pytest.mark.arm64
+@pytest.mark.slow("arm64")
 def test_a_panic_without_a_driver_is_a_failure_even_after_a_migration(vmm):
     vm = vmm.run("--kernel", stock_kernel().uncompressed, "--append", f'{CMDLINE} job="a -- b"',
                  "--rng", "--initrd", initramfs("""
@@ -90,6 +91,7 @@ def test_a_panic_without_a_driver_is_a_failure_even_after_a_migration(vmm):
 
 @pytest.mark.linux
 @pytest.mark.x86
+@pytest.mark.slow("lab")
 def test_the_default_guest_reports_a_panic_after_which_it_would_hang(vmm):
     vmm.env["VMM_GUEST_DIR"] = str(default_guest())
     done = vmm("run", "--cmdline", f"{CMDLINE} panic=0", "--", "sh", "-c",

@@ -131,8 +131,8 @@ def test_a_newer_snapshot_asks_for_a_newer_vmm(vmm, base):
     state = list(sections(SnapshotFile(base).metadata["STAT"]))
     reseal(base)
     vmm("inspect", base)
-    reseal(base, version=2)
-    assert_refused(vmm, base, "version is 2", "newer vmm")
+    reseal(base, version=3)
+    assert_refused(vmm, base, "version is 3", "newer vmm")
     reseal(base, STAT=encode(state, newer="GNID"))
     assert "GNID/0 has version 99" in refusal(vmm, "restore", base)
     reseal(base, STAT=encode([*state, ("NEWS", b"")]))
@@ -153,8 +153,8 @@ def test_inspect_finds_a_flipped_bit_anywhere(vmm, base, diff):
     choose = random.Random(1)
     for path in (base, diff):
         file = SnapshotFile(path)
-        edges = [0, 8, 16, 48, MEMORY_OFFSET, MEMORY_OFFSET + 4 * MIB, file.table_offset,
-                 file.metadata_offset, path.stat().st_size]
+        edges = [0, 8, 16, 48, MEMORY_OFFSET, (MEMORY_OFFSET + file.table_offset) // 2,
+                 file.table_offset, file.metadata_offset, path.stat().st_size]
         for start, end in zip(edges, edges[1:]):
             for offset in (start, choose.randrange(start, end), end - 1):
                 flip_bit(path, offset)
@@ -237,7 +237,7 @@ def test_a_wrong_or_missing_base_is_refused(vmm, base, diff):
 
 
 def test_a_failed_write_loses_no_change_and_no_snapshot(vmm, tmp_path):
-    """The limits stop it at once, and in the table, when every page has been written."""
+    """The limits stop it at once, and at the very end of its pages."""
     chain = [tmp_path / name for name in ("base", "one", "two")]
     vm = start_workload(vmm, "size=4M,hot=1M,wait=1", memory="8M")
     vm.control("snapshot", chain[0])
@@ -246,9 +246,10 @@ def test_a_failed_write_loses_no_change_and_no_snapshot(vmm, tmp_path):
     before = chain[2].read_bytes()
     ask(vm, "p")
     unlimited = resource.prlimit(vm.pid, resource.RLIMIT_FSIZE)
-    for limit in (MIB, 8 * MIB + MEMORY_OFFSET + 100):
-        resource.prlimit(vm.pid, resource.RLIMIT_FSIZE, (limit, unlimited[1]))
-        for args in ([], ["--diff", chain[1]], ["--diff", chain[1], "--pause"]):
+    for args, stored in (([], 8 * MIB), (["--diff", chain[1]], MIB),
+                         (["--diff", chain[1], "--pause"], MIB)):
+        for limit in (MIB // 4, MEMORY_OFFSET + stored + 100):
+            resource.prlimit(vm.pid, resource.RLIMIT_FSIZE, (limit, unlimited[1]))
             assert "too large" in refusal(vmm, "snapshot", vm.api_sock, chain[2], *args)
             assert stats(vm)["state"] == "running"
     resource.prlimit(vm.pid, resource.RLIMIT_FSIZE, unlimited)

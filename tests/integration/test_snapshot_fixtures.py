@@ -1,6 +1,6 @@
 """What earlier builds wrote and run. A fixture's name begins with its version and architecture.
 
-Those that end in -lab are from version 0.1.0, by fixtures/snapshots/make.sh in the labs below.
+Those that end in -lab are made by fixtures/snapshots/make.sh in X86_LAB, or the usual arm64 lab.
 """
 
 import io
@@ -15,15 +15,12 @@ from harness.cpus import host_cpu, saved_cpu
 from harness.migration import busy_guest, verify
 from harness.placement import needs
 from harness.released import released_vmm
-from harness.snapshots import MIB, PAGE_BYTES, ask
-from lab.host import Lab
+from harness.snapshots import MIB, PAGE_BYTES, X86_LAB, ask
 from runner.build import build_for_labs
 
 FIXTURES = CHECKOUT / "tests/fixtures/snapshots"
-FOLDERS = sorted(path.parent for path in FIXTURES.glob("*/diff.gz"))
+FOLDERS = sorted(path.parent for path in FIXTURES.glob("1-*/diff.gz"))
 MACHINE = os.uname().machine.replace("aarch64", "arm64")
-# Its TSC counts instructions, so it has the same rate on every machine. arm64's is the usual lab.
-X86_LAB = Lab("amd64", cpu="EPYC", icount=True, memory_mib=512)
 
 
 def copy_of(folder, tmp_path):
@@ -69,6 +66,25 @@ def test_the_x86_fixture_is_restored_in_the_lab_that_made_it(tmp_path):
     assert status == 0 and re.fullmatch(
         rb"done .* bad=0 passes=0 .*\nverify pages=[1-9]\d* bad=0 .*\ndone .* bad=0 passes=1 .*\n",
         output.getvalue()), output.getvalue().decode()
+
+
+@pytest.mark.outside
+@pytest.mark.slow
+@needs(build_for_labs)
+def test_the_fixture_with_a_disk_brings_it_along(tmp_path):
+    output = io.BytesIO()
+    copy = shutil.copytree(FIXTURES / "2-x86_64-lab", tmp_path / "fixture")
+    status = X86_LAB.run(["sh", "-c", 'printf vq | "$0" restore "$1" --disk "$2" && head -n 1 "$2"',
+                          build_dir("amd64") / "vmm/vmm", copy / "diff.gz",
+                          tmp_path / "new"], stdout=output, stderr=output)
+    assert status == 0 and re.fullmatch(
+        rb"verify .* bad=0 .*\ndone .* passes=1 .*\nthe first block\n", output.getvalue())
+
+
+@pytest.mark.no_kvm
+def test_the_fixture_of_version_2_is_verified(vmm):
+    found = vmm.json("inspect", FIXTURES / "2-x86_64-lab/diff.gz")
+    assert found["format_version"] == 2 and found["verified"] and found["devices"][0]["included"]
 
 
 @pytest.mark.lab

@@ -220,6 +220,7 @@ def test_clones_draw_different_random_bytes(vmm, tmp_path):
 
 @pytest.mark.lab
 @pytest.mark.x86
+@pytest.mark.slow("lab")
 def test_tasks_that_sleep_on_slow_faults_wake_after_a_restore(vmm, tmp_path):
     """With one vCPU, several faults can wait at once only if the guest has put tasks to sleep."""
     state, memory, socket = tmp_path / "state", tmp_path / "memory", vmm.socket_path()

@@ -25,6 +25,7 @@ LIBRARY = [
     ["vmm/include"],
 ]
 PROGRAM = [["vmm/cli"], ["vmm/api"], ["vmm/common"], ["vmm/include"]]
+STORE = [["vmm/store"], ["vmm/base"], ["vmm/common"], ["vmm/include"]]
 ARCHITECTURE_MACRO = re.compile(r"\b__(x86_64|amd64|i386|aarch64|arm|ARM_\w+|SSE\w*|AVX\w*)(__)?\b")
 
 
@@ -37,7 +38,7 @@ def may_include(source, header):
     # The headers in guest/ are leaves, but the C files beside them are part of the library.
     if source.match("guest/*.c") and header.is_relative_to("vmm/base"):
         return True
-    for rows in (LIBRARY, PROGRAM):
+    for rows in (LIBRARY, PROGRAM, [["vmm/jailer"]], STORE):
         for depth, row in enumerate(rows):
             for folder in row:
                 if source.is_relative_to(folder):

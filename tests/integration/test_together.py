@@ -146,6 +146,7 @@ def test_a_lazy_restore_lets_go_of_its_file_once_only_holes_are_left(vmm, tmp_pa
 
 @pytest.mark.lab
 @pytest.mark.threads("only")
+@pytest.mark.slow("lab")
 def test_a_lazy_restore_is_finished_unless_it_is_meant_to_stay_small(vmm, tmp_path):
     """In the lab, which has memory to spare and no cgroup limit."""
     path = saved(vmm, tmp_path, size=16, hot=1, keys=",rest=50ms")

@@ -181,7 +181,7 @@ def test_a_monitor_that_dropped_root_passes_huge_pages_on(vmm, upgrade):
 
 @pytest.mark.lab
 @pytest.mark.arm64
-@pytest.mark.slow("arm64")
+@pytest.mark.slow("lab")
 def test_linux_is_upgraded_and_then_reboots_with_its_devices(vmm, upgrade, tmp_path):
     def shell(script, **options):
         return vmm("exec", "box", "--wait", f"{TIMEOUT_S:g}s", "--", "sh", "-c", script,

@@ -242,7 +242,8 @@ def _frames(outward: socket.socket, prod: bool) -> Iterator[tuple[int, int, byte
                 break
             yield kind, value, pending[_FRAME.size:end]
             pending = pending[end:]
-        deadline = time.monotonic() + _SILENCE_LIMIT_S
+        # Unless it is prodded it speaks by its own clock, which may be far slower.
+        deadline = time.monotonic() + _SILENCE_LIMIT_S * (1 if prod else 10)
 
 
 def _relay(frames: Iterator[tuple[int, int, bytes]], inward: socket.socket, stdin: int | None,

@@ -2,18 +2,21 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 from harness.host import boots_linux, can_open
+from harness.images import redis_image
+from harness.servers import conda_programs
 from lab.host import Lab
 from lab.kernel import FLAVOURS
 from lab.paths import ARCH, CHECKOUT, LabError
 
 from .build import build
-from .fuzz import fuzzer_names, fuzzers
+from .fuzz import fuzzer_names, fuzzers, fuzzers_build
 from .integration import places
 from .lint import linters
 from .report import Report
@@ -58,9 +61,11 @@ def command_test(argv: list[str]) -> int:
     with report.doing("preparing", "building"):
         build()
     queues: list[Queue[Any]] = [*places(for_pytest + ["--all"] * args.all, report)]
+    fillers = []
     if not for_pytest:
-        queues += [fuzzers(fuzzer_names()), linters(quick=not args.all)]
-    work_through(queues, report)
+        fillers = [fuzzers_build(), linters(quick=not args.all)]
+        queues.append(fuzzers(fuzzer_names()))
+    work_through(queues, report, fillers=fillers)
     return report.summarize()
 
 
@@ -110,6 +115,8 @@ def command_demo(argv: list[str]) -> int:
     arch = _parser("demo").parse_args(argv).arch
     print(f"Building for {arch}.", flush=True)
     build(arch)
+    if arch == ARCH:
+        redis_image()  # converted here, where that is quick
     command = ["/usr/bin/python3", "-u", "-m", "runner.demo"]
     if arch == ARCH and boots_linux():
         return subprocess.call(command)
@@ -118,11 +125,29 @@ def command_demo(argv: list[str]) -> int:
     return Lab(arch).run(command)
 
 
+def command_cluster(argv: list[str]) -> int:
+    _parser("cluster").parse_args(argv)
+    conda_programs()
+    build()
+    redis_image()
+    command = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc",
+               "/usr/bin/python3", "-u", "-m", "runner.cluster"]
+    if not os.geteuid() and boots_linux():
+        return subprocess.call(command)
+    print("Without root and a KVM that can run Linux, the cluster runs in the lab: an emulated\n"
+          "host with KVM of its own. That takes some minutes.", flush=True)
+    return Lab(memory_mib=6144).run(command)
+
+
 def main() -> int:
     commands = {"test": command_test, "soak": command_soak, "build": command_build,
                 "lint": command_lint, "fuzz": command_fuzz, "bench": command_bench,
-                "demo": command_demo}
+                "demo": command_demo, "cluster": command_cluster}
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    # Under nohup, or in a script's background, the programs under test would ignore them too.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     try:
         return commands[sys.argv[1]](sys.argv[2:])
     except LabError as error:

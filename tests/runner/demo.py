@@ -1,51 +1,55 @@
-"""Boots stock Debian Linux, moves it to a second monitor by postcopy, and watches it carry on."""
+"""Runs Redis from a container image, forks it and migrates it, and shows that it keeps its data."""
 
+import socket
 import sys
 
-from harness import Vm, Vmm, linux_args, migrate
-
-_GUEST = """
-    echo "guest: Linux $(uname -r) on $(uname -m) with $(nproc) CPUs"
-    dd if=/dev/urandom of=/tmp/data bs=1M count=16 2>/dev/null
-    round=0
-    while :; do
-        round=$((round + 1))
-        sum=$(md5sum </tmp/data | cut -d' ' -f1)
-        echo "guest: round $round, up $(cut -d' ' -f1 /proc/uptime) s, 16 MiB in RAM sum to $sum"
-        sleep 0.5
-    done
-"""
+from harness import TIMEOUT_S, Vmm, wait_until
+from harness.images import LAB_FLAGS, free_port, redis_image, use_image
 
 
-def _watch(vm: Vm, side: str) -> set[str]:
-    """Shows a few of the guest's rounds, and returns their checksums."""
-    checksums = set()
-    for _ in range(3):
-        line = vm.expect(r"(guest: round .* sum to (\w+))\n")
-        print(f"  [{side}] {line[1]}")
-        checksums.add(line[2])
-    return checksums
+def ask_redis(port: int, request: str) -> str:
+    def attempt() -> str:
+        try:
+            with socket.create_connection(("127.0.0.1", port), TIMEOUT_S) as redis:
+                redis.sendall(f"{request}\r\n".encode())
+                reply = redis.makefile()
+                first = reply.readline()
+                return (reply.readline() if first.startswith("$") else first[1:]).strip()
+        except OSError:
+            return ""
+
+    answer = wait_until(attempt, what="Redis")
+    print(f"$ redis-cli -p {port} {request}\n{answer}")
+    return answer
 
 
 def main() -> int:
     with Vmm() as vmm:
-        print("\n$ vmm run --kernel vmlinux --initrd initrd --cpus 2 --memory 256M")
-        source = vmm.run(*linux_args(_GUEST), "--cpus", 2, "--memory", "256M")
-        print("  [source]", source.expect(r"(guest: Linux .*)\n")[1])
-        before = _watch(source, "source")
+        def start(name: str, *words: str, hidden: list[str] | None = None) -> None:
+            print("\n$ vmm", *words)
+            print(vmm(*words, *(hidden or [])).stdout, end="")
+            vmm.adopt_detached(name)
 
-        print("\n$ vmm receive unix:SOCKET &\n$ vmm migrate VM unix:SOCKET --mode postcopy")
-        target, report = migrate(source)
-        print(f"  Moved {report['bytes'] / 2**20:.0f} MiB in {report['total_ms']:.0f} ms. "
-              f"The guest stood still for {report['downtime_ms']:.1f} ms, then ran on the target\n"
-              f"  while its memory arrived; {report['faults']} faults were served on demand. "
-              "The source has exited.\n")
-        after = _watch(target, "target")
+        image = use_image(vmm, redis_image())
+        first, forked, moved = free_port(), free_port(), free_port()
+        start("db", "run", "--image", image, "--name", "db", "-p", f"{first}:6379", "--detach",
+              hidden=LAB_FLAGS)
+        ask_redis(first, "SET visits 41")
 
-    if len(before | after) != 1:
-        print("\nThe guest's memory has changed.", file=sys.stderr)
+        start("trial", "fork", "db", "--name", "trial", "-p", f"{forked}:6379")
+        answers = [ask_redis(forked, "INCR visits"), ask_redis(first, "GET visits")]
+
+        print(f"\n$ vmm receive unix:SOCKET -p {moved}:6379 &\n$ vmm migrate db unix:SOCKET")
+        report = vmm.json("migrate", "db", vmm.receive("-p", f"{moved}:6379").address)
+        print(f"Moved {report['bytes'] / 2**20:.0f} MiB of memory and disks in "
+              f"{report['total_ms']:.0f} ms. The guest stood still for "
+              f"{report['downtime_ms']:.1f} ms.")
+        answers.append(ask_redis(moved, "GET visits"))
+
+    if answers != ["42", "41", "41"]:
+        print("\nRedis has lost its data.", file=sys.stderr)
         return 1
-    print("\nThe guest carried on, with its memory intact.")
+    print("\nThe fork went its own way, and the original moved with its data intact.")
     return 0
 
 

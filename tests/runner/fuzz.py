@@ -40,3 +40,11 @@ def _fuzz(name: str, seconds: int) -> str | None:
 def fuzzers(names: list[str], seconds: int = 0) -> Checks:
     """With `seconds`, each explores and keeps its corpus; without, makes a short repeatable run."""
     return Checks("fuzz", [(name, functools.partial(_fuzz, name, seconds)) for name in names])
+
+
+def fuzzers_build() -> Checks:
+    """To have them ready by the time that they run."""
+    def make() -> None:
+        build_fuzzers()
+
+    return Checks("fuzz", [("building", make)])

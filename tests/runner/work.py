@@ -53,19 +53,27 @@ def problem_of(*command: str | Path, **options: Any) -> str | None:
     return done.stdout if done.returncode else None
 
 
-def work_through(queues: Sequence[Queue[Any]], report: Report, threads: int = 0) -> None:
-    """By default with a thread for each CPU. Threads share a queue only when no other is left."""
+def work_through(queues: Sequence[Queue[Any]], report: Report, threads: int = 0,
+                 fillers: Sequence[Queue[Any]] = ()) -> None:
+    """By default with a thread for each CPU. Threads share a queue only when no other is left.
+
+    `fillers` come last, but one more thread works at them at the lowest priority, since many tests
+    mostly wait.
+    """
     threads = threads or len(os.sched_getaffinity(0))
     lock = threading.Lock()
     hands: Counter[Queue[Any]] = Counter()
     # An exception would wait for the threads, whereas their children end with this process.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    def work(_: int) -> None:
+    def work(index: int) -> None:
+        if index == threads:
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         while True:
             with lock:
-                queue = min((queue for queue in queues if queue.items), key=hands.__getitem__,
-                            default=None)
+                waiting = [queue for queue in queues if queue.items and index < threads]
+                queue = min(waiting or (queue for queue in fillers if queue.items),
+                            key=hands.__getitem__, default=None)
                 if queue is None:
                     return
                 hands[queue] += 1
@@ -77,5 +85,5 @@ def work_through(queues: Sequence[Queue[Any]], report: Report, threads: int = 0)
             with lock:
                 hands[queue] -= 1
 
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, range(threads)))
+    with ThreadPoolExecutor(threads + 1) as pool:
+        list(pool.map(work, range(threads + bool(fillers))))
