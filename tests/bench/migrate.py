@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import ctypes
-import mmap
 import os
 import re
 import secrets
@@ -17,7 +16,7 @@ from pathlib import Path
 
 from harness import Process, Vm, Vmm, build_dir, wait_until
 from harness.api import Api, spec
-from harness.bench import Table, alternate, any_vmm, medians
+from harness.bench import Table, alternate, any_vmm, medians, warm_free_memory
 from harness.host import has_kvm
 from harness.plot import add_plot_option, save_plot
 from harness.qemu import Qemu
@@ -28,7 +27,6 @@ SHAPED_MIB = 256
 # Touches shorter than the floor found their page there, and are no stalls.
 WORKLOAD = "memory,pattern=random,floor=50us"
 SETTLE_S = 5
-MADV_POPULATE_WRITE = 23
 CLONE_NEWNET = 0x40000000
 
 Figures = dict[str, float]
@@ -86,16 +84,6 @@ def gigabit_route() -> Route:
             run(f"ip link set link{number} up")
             run(f"tc qdisc add dev link{number} root tbf rate 1gbit burst 128kb latency 20ms")
     return Route("192.0.2.2", source=lambda: _inside(near), target=lambda: _inside(far))
-
-
-def warm_free_memory(memory_mib: int) -> None:
-    """A host that is itself a VM gives free memory away, and then pays for each first touch.
-
-    That cost belongs to neither monitor, so both start with memory that has just been in use.
-    """
-    with mmap.mmap(-1, memory_mib * 5 // 4 << 20, mmap.MAP_PRIVATE) as memory:
-        memory.madvise(mmap.MADV_HUGEPAGE)
-        memory.madvise(MADV_POPULATE_WRITE)
 
 
 def guest_figures(guest: Process) -> Figures:

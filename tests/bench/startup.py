@@ -1,16 +1,14 @@
 """How soon a guest speaks, and how much memory the monitor itself needs, beside QEMU microvm."""
 
 import argparse
-import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from harness import Process, Vmm, build_dir, initramfs, stock_kernel
 from harness.bench import Table, alternate, rerun_in_lab
-from harness.host import boots_linux
+from harness.host import boots_linux, private_dirty_kib
 from harness.linux import CMDLINE
 from harness.qemu import Qemu
 
@@ -27,14 +25,9 @@ def milliseconds_until(pattern: str, start: Start) -> float:
 
 
 def own_dirty_mib(start: Start) -> float:
-    """The private dirty memory of a monitor with a running guest, less the guest's RAM."""
     with start() as monitor:
         monitor.expect("ready")
-        smaps = Path(f"/proc/{monitor.pid}/smaps").read_text()
-    mappings = [(int(size), int(dirty)) for size, dirty in re.findall(
-        r"^Size: +(\d+).*?^Private_Dirty: +(\d+)", smaps, re.MULTILINE | re.DOTALL)]
-    # RAM is the one mapping of its size; the figure could only be too high if it were missed.
-    return sum(dirty for size, dirty in mappings if size != MEMORY_MIB * 1024) / 1024
+        return private_dirty_kib(monitor.pid, MEMORY_MIB) / 1024
 
 
 def compare(measure: Callable[[Start], float], ours: Start, peer: Start,
