@@ -9,8 +9,10 @@ info:
     Answers may gain fields. `x-when` says whether a route is for before or after the VM has
     started. A field marked `x-refused` is Firecracker's, and is accepted only when it is false,
     empty or "None".
-x-refused-paths: [/mmds, /cpu-config, /pmem, /hotplug, /balloon/hinting]
+x-refused-paths: [/pmem, /hotplug, /balloon/hinting]
 tags: [{name: firecracker}, {name: vmm}]
+servers: [{url: /}]
+security: []
 
 paths:
   /:
@@ -73,6 +75,16 @@ paths:
       responses:
         '204': {description: Done}
         '400': {$ref: '#/components/responses/Fault'}
+  /cpu-config:
+    put:
+      operationId: putCpuConfig
+      summary: Accepted if it changes nothing
+      tags: [firecracker]
+      x-when: before
+      requestBody: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/CpuConfig'}}}}
+      responses:
+        '204': {description: Done}
+        '400': {$ref: '#/components/responses/Fault'}
   /boot-source:
     put:
       operationId: putBootSource
@@ -120,6 +132,42 @@ paths:
       tags: [firecracker]
       x-when: after
       requestBody: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/NetworkInterfacePatch'}}}}
+      responses:
+        '204': {description: Done}
+        '400': {$ref: '#/components/responses/Fault'}
+  /mmds:
+    get:
+      operationId: getMmds
+      summary: The metadata document
+      tags: [firecracker]
+      responses:
+        '200': {description: OK, content: {application/json: {schema: {type: object, additionalProperties: true}}}}
+        '400': {$ref: '#/components/responses/Fault'}
+    put:
+      operationId: putMmds
+      summary: Replace it
+      tags: [firecracker]
+      requestBody: {required: true, content: {application/json: {schema: {type: object, additionalProperties: true}}}}
+      responses:
+        '204': {description: Done}
+        '400': {$ref: '#/components/responses/Fault'}
+        '413': {$ref: '#/components/responses/Fault'}
+    patch:
+      operationId: patchMmds
+      summary: Change it by a JSON merge patch
+      tags: [firecracker]
+      requestBody: {required: true, content: {application/json: {schema: {type: object, additionalProperties: true}}}}
+      responses:
+        '204': {description: Done}
+        '400': {$ref: '#/components/responses/Fault'}
+        '413': {$ref: '#/components/responses/Fault'}
+  /mmds/config:
+    put:
+      operationId: putMmdsConfig
+      summary: Serve it on some network interfaces
+      tags: [firecracker]
+      x-when: before
+      requestBody: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/MmdsConfig'}}}}
       responses:
         '204': {description: Done}
         '400': {$ref: '#/components/responses/Fault'}
@@ -263,6 +311,72 @@ paths:
       responses:
         '200': {description: OK, content: {application/json: {schema: {$ref: '#/components/schemas/SnapshotReport'}}}}
         '400': {$ref: '#/components/responses/Fault'}
+  /store:
+    put:
+      operationId: store
+      summary: Start a snapshot to a store, or a park, whose end GET /job/wait tells
+      tags: [vmm]
+      x-when: after
+      requestBody: {content: {application/json: {schema: {$ref: '#/components/schemas/Store'}}}}
+      responses:
+        '101': {description: 'One byte follows, with a socket for vmm-store save attached by SCM_RIGHTS'}
+        '400': {$ref: '#/components/responses/Fault'}
+  /fork:
+    put:
+      operationId: fork
+      summary: Start a fork, whose end GET /job/wait tells
+      tags: [vmm]
+      x-when: after
+      requestBody: {required: true, content: {application/json: {schema: {$ref: '#/components/schemas/Fork'}}}}
+      responses:
+        '101': {description: 'One byte follows, with a socket attached by SCM_RIGHTS. On that comes one byte for each child, with a socket for vmm restore --parent'}
+        '400': {$ref: '#/components/responses/Fault'}
+  /checkpoint:
+    put:
+      operationId: checkpoint
+      summary: Take or delete a checkpoint
+      tags: [vmm]
+      x-when: after
+      requestBody: {content: {application/json: {schema: {$ref: '#/components/schemas/Checkpoint'}}}}
+      responses:
+        '200': {description: OK, content: {application/json: {schema: {$ref: '#/components/schemas/JobReport'}}}}
+        '400': {$ref: '#/components/responses/Fault'}
+  /rollback:
+    put:
+      operationId: rollBack
+      summary: Return the VM and its disks to a checkpoint
+      tags: [vmm]
+      x-when: after
+      requestBody: {content: {application/json: {schema: {$ref: '#/components/schemas/Rollback'}}}}
+      responses:
+        '200': {description: OK, content: {application/json: {schema: {$ref: '#/components/schemas/JobReport'}}}}
+        '400': {$ref: '#/components/responses/Fault'}
+  /job:
+    get:
+      operationId: getJob
+      summary: The progress or result of the latest snapshot, fork, checkpoint or rollback
+      tags: [vmm]
+      x-when: after
+      responses:
+        '200': {description: OK, content: {application/json: {schema: {$ref: '#/components/schemas/JobReport'}}}}
+        '400': {$ref: '#/components/responses/Fault'}
+    delete:
+      operationId: cancelJob
+      summary: Cancel that job, and wait for it
+      tags: [vmm]
+      x-when: after
+      responses:
+        '200': {description: OK, content: {application/json: {schema: {$ref: '#/components/schemas/JobReport'}}}}
+        '400': {$ref: '#/components/responses/Fault'}
+  /job/wait:
+    get:
+      operationId: waitForJob
+      summary: Wait for that job
+      tags: [vmm]
+      x-when: after
+      responses:
+        '200': {description: OK, content: {application/json: {schema: {$ref: '#/components/schemas/JobReport'}}}}
+        '400': {$ref: '#/components/responses/Fault'}
   /vm/stop:
     put:
       operationId: stop
@@ -395,23 +509,23 @@ components:
         state: {type: string, enum: [Paused, Resumed]}
     Config:
       type: object
-      description: Also the format of --config-file.
+      description: Also the format of --config-file, where an unknown key at the top is only a warning.
       required: [boot-source]
       properties:
         boot-source: {$ref: '#/components/schemas/BootSource'}
         machine-config: {$ref: '#/components/schemas/MachineConfig'}
-        drives: {type: array, maxItems: 8, items: {$ref: '#/components/schemas/Drive'}}
-        network-interfaces: {type: array, maxItems: 4, items: {$ref: '#/components/schemas/NetworkInterface'}}
+        drives: {type: array, maxItems: 24, items: {$ref: '#/components/schemas/Drive'}}
+        network-interfaces: {type: array, maxItems: 24, items: {$ref: '#/components/schemas/NetworkInterface'}}
         vsock: {$ref: '#/components/schemas/Vsock'}
         entropy: {$ref: '#/components/schemas/Entropy'}
         balloon: {$ref: '#/components/schemas/Balloon'}
         logger: {$ref: '#/components/schemas/Logger'}
         metrics: {$ref: '#/components/schemas/Metrics'}
         serial: {$ref: '#/components/schemas/Serial'}
-        cpu-config: {x-refused: true}
-        mmds-config: {x-refused: true}
-        pmem: {x-refused: true}
-        memory-hotplug: {x-refused: true}
+        mmds-config: {$ref: '#/components/schemas/MmdsConfig'}
+        cpu-config: {type: object, nullable: true, x-refused: true}
+        pmem: {type: array, items: {type: object}, x-refused: true}
+        memory-hotplug: {type: object, nullable: true, x-refused: true}
     MachineConfig:
       type: object
       required: [vcpu_count, mem_size_mib]
@@ -421,17 +535,25 @@ components:
         smt: {type: boolean, description: "Show the vCPUs as pairs of threads"}
         track_dirty_pages: {type: boolean, description: "Diff snapshots work either way"}
         huge_pages: {type: string, enum: [None, Transparent, 2M], description: "2M is hugetlb; the others are both transparent huge pages"}
-        cpu_template: {x-refused: true}
+        cpu_template: {type: string, enum: [None, C3, T2, T2S, T2CL, T2A, V1N1], description: "A CPU baseline; V1N1 is refused"}
     MachineConfigPatch:
       type: object
       properties: *machine
+    CpuConfig:
+      type: object
+      properties:
+        kvm_capabilities: {x-refused: true}
+        cpuid_modifiers: {x-refused: true}
+        msr_modifiers: {x-refused: true}
+        reg_modifiers: {x-refused: true}
+        vcpu_features: {x-refused: true}
     BootSource:
       type: object
       required: [kernel_image_path]
       properties:
         kernel_image_path: {type: string, description: "bzImage, ELF or arm64 Image, gzipped or not"}
-        initrd_path: {type: string}
-        boot_args: {type: string, description: "The default has a serial console, and ends the VM on a panic"}
+        initrd_path: {type: string, nullable: true}
+        boot_args: {type: string, nullable: true, description: "The default has a serial console, and ends the VM on a panic"}
     TokenBucket:
       type: object
       description: A size or refill_time of 0 means no limit.
@@ -442,6 +564,7 @@ components:
         one_time_burst: {type: integer, format: int64, minimum: 0, description: "Extra tokens that are never refilled"}
     RateLimiter:
       type: object
+      nullable: true
       description: In a PATCH, a bucket that is left out stays as it is.
       properties:
         bandwidth: {$ref: '#/components/schemas/TokenBucket'}
@@ -454,11 +577,11 @@ components:
         path_on_host: {type: string, description: "A raw image or a block device"}
         is_root_device: {type: boolean, description: "Makes it /dev/vda, and adds root= and ro or rw to boot_args"}
         is_read_only: {type: boolean}
-        partuuid: {type: string, description: "Boot from this partition of the root device"}
+        partuuid: {type: string, nullable: true, description: "Boot from this partition of the root device"}
         cache_type: {type: string, enum: [Unsafe, Writeback], default: Unsafe, description: "Unsafe ignores the guest's flushes"}
         io_engine: {type: string, enum: [Sync, Async], default: Sync, description: "Async is io_uring"}
         rate_limiter: {$ref: '#/components/schemas/RateLimiter'}
-        socket: {x-refused: true}
+        socket: {type: string, nullable: true, x-refused: true}
     DrivePatch:
       type: object
       required: [drive_id]
@@ -472,7 +595,7 @@ components:
       properties:
         iface_id: {type: string}
         host_dev_name: {type: string, description: "The tap"}
-        guest_mac: {type: string, description: "Random by default"}
+        guest_mac: {type: string, nullable: true, description: "Random by default"}
         rx_rate_limiter: {$ref: '#/components/schemas/RateLimiter'}
         tx_rate_limiter: {$ref: '#/components/schemas/RateLimiter'}
         mtu: {x-refused: true}
@@ -484,8 +607,18 @@ components:
         iface_id: {type: string}
         rx_rate_limiter: {$ref: '#/components/schemas/RateLimiter'}
         tx_rate_limiter: {$ref: '#/components/schemas/RateLimiter'}
+    MmdsConfig:
+      type: object
+      nullable: true
+      required: [network_interfaces]
+      properties:
+        network_interfaces: {type: array, items: {type: string}, description: "Their ids"}
+        version: {type: string, enum: [V1, V2], default: V1, description: "V2 needs a token"}
+        ipv4_address: {type: string, default: 169.254.169.254}
+        imds_compat: {type: boolean, description: "Answer in text even if JSON is asked for"}
     Vsock:
       type: object
+      nullable: true
       required: [guest_cid, uds_path]
       properties:
         guest_cid: {type: integer, format: int64, minimum: 3, maximum: 4294967294}
@@ -493,17 +626,19 @@ components:
         vsock_id: {type: string, deprecated: true}
     Entropy:
       type: object
+      nullable: true
       properties:
-        rate_limiter: {x-refused: true}
+        rate_limiter: {$ref: '#/components/schemas/RateLimiter'}
     Balloon:
       type: object
+      nullable: true
       required: [amount_mib, deflate_on_oom]
       properties:
         amount_mib: {type: integer, minimum: 0, maximum: 2097152}
         deflate_on_oom: {type: boolean}
         stats_polling_interval_s: {type: integer, minimum: 0, maximum: 65535, description: "0 for no statistics"}
         free_page_reporting: {type: boolean}
-        free_page_hinting: {x-refused: true}
+        free_page_hinting: {type: boolean, x-refused: true}
     BalloonPatch:
       type: object
       required: [amount_mib]
@@ -541,6 +676,7 @@ components:
         direct_reclaim: {type: integer, format: int64, minimum: 0}
     Logger:
       type: object
+      nullable: true
       description: A field that is left out stays as it is.
       properties:
         log_path: {type: string, description: "A file or FIFO; stderr until it is set"}
@@ -550,6 +686,7 @@ components:
         module: {x-refused: true}
     Metrics:
       type: object
+      nullable: true
       required: [metrics_path]
       properties:
         metrics_path: {type: string, description: "A file or FIFO"}
@@ -581,7 +718,7 @@ components:
         mem_backend: {$ref: '#/components/schemas/MemoryBackend'}
         mem_file_path: {type: string, deprecated: true, description: "The same as a File backend"}
         resume_vm: {type: boolean, description: "Otherwise it is left paused"}
-        network_overrides: {type: array, maxItems: 4, items: {$ref: '#/components/schemas/NetworkOverride'}}
+        network_overrides: {type: array, maxItems: 24, items: {$ref: '#/components/schemas/NetworkOverride'}}
         vsock_override: {$ref: '#/components/schemas/VsockOverride'}
         huge_pages: {type: string, enum: [Snapshot, None, Transparent, 2M], description: "Only 2M gives hugetlb"}
         track_dirty_pages: {type: boolean, description: "Diff snapshots work either way"}
@@ -612,10 +749,47 @@ components:
         base: {type: string, description: "Store only what differs from this snapshot"}
         memory_path: {type: string, description: "Keep memory in this file, as a flat image"}
         pause: {type: boolean, description: "Pause the guest for the whole write"}
+        disks: {type: boolean, description: "Save the contents of all disks too"}
+    Store:
+      type: object
+      additionalProperties: false
+      properties:
+        park: {type: boolean, description: Take all disks along and end the VM}
+        pause: {type: boolean}
+        disks: {type: boolean}
+    Fork:
+      type: object
+      required: [count]
+      properties:
+        count: {type: integer, minimum: 1, maximum: 128}
+    Checkpoint:
+      type: object
+      properties:
+        tag: {type: string}
+        delete: {type: boolean}
+    Rollback:
+      type: object
+      properties:
+        tag: {type: string, description: "By default, the latest checkpoint"}
+    JobReport:
+      type: object
+      required: [kind, status, phase, total_ms, downtime_ms, bytes, done_bytes, total_bytes, live]
+      properties:
+        kind: {type: string, enum: [snapshot, park, fork, checkpoint, rollback]}
+        status: {type: string, enum: [running, completed, failed, cancelled]}
+        error: {type: string}
+        phase: {type: string}
+        total_ms: {type: number}
+        downtime_ms: {type: number}
+        bytes: {type: integer, format: int64, minimum: 0, description: "Copied"}
+        done_bytes: {type: integer, format: int64, minimum: 0}
+        total_bytes: {type: integer, format: int64, minimum: 0}
+        live: {type: boolean}
     SnapshotReport:
       type: object
       required: [status, phase, total_ms, downtime_ms, bytes, done_bytes, total_bytes, live, path]
       properties:
+        kind: {type: string, enum: [snapshot]}
         status: {type: string, enum: [completed]}
         phase: {type: string}
         total_ms: {type: number}
@@ -633,7 +807,7 @@ components:
       type: object
       required: [reason, status]
       properties:
-        reason: {type: string, description: "poweroff, reboot, panic, stopped, migrated or error"}
+        reason: {type: string, description: "poweroff, reboot, panic, stopped, migrated, parked or error"}
         status: {type: integer, description: "The monitor's exit status, or 128 plus its signal"}
         error: {type: string}
     Stats:
@@ -657,7 +831,7 @@ components:
         aging_passes: {type: integer, format: int64, minimum: 0}
         vcpus: {type: array, items: {$ref: '#/components/schemas/VcpuStats'}}
         devices: {type: array, items: {$ref: '#/components/schemas/DeviceStats'}}
-        migration: {nullable: true, allOf: [{$ref: '#/components/schemas/MigrationReport'}]}
+        migration: {type: object, nullable: true, allOf: [{$ref: '#/components/schemas/MigrationReport'}]}
     VcpuStats:
       type: object
       properties:
@@ -680,6 +854,9 @@ components:
         id: {type: string, nullable: true}
         path: {type: string, nullable: true, description: "The image, tap or socket"}
         read_only: {type: boolean}
+        format: {type: string, enum: [qcow2]}
+        overlay: {type: string}
+        cow: {type: boolean}
         capacity_bytes: {type: integer, format: int64, minimum: 0}
         mac: {type: string}
         cid: {type: integer, format: int64, minimum: 0}
@@ -723,6 +900,7 @@ components:
         mode: {type: string, enum: [auto, postcopy, precopy], default: auto}
         key_file: {type: string, description: "TCP needs this or insecure"}
         insecure: {type: boolean}
+        disks: {type: boolean, description: "Take all disks along"}
         bandwidth_bytes: {type: integer, format: int64, minimum: 0, description: "A second; 0 is unlimited"}
         link_timeout_ms: {type: integer, format: int64, minimum: 0, description: "Silence after which the link counts as broken"}
         wait: {type: boolean, description: "Answer when it has ended. The source exits then, so polling can miss the result"}
@@ -760,7 +938,8 @@ components:
         total_ms: {type: number}
         downtime_ms: {type: number}
         bytes: {type: integer, format: int64, minimum: 0, description: "Over the link"}
-        done_bytes: {type: integer, format: int64, minimum: 0, description: "Of guest memory"}
+        done_bytes: {type: integer, format: int64, minimum: 0, description: "Of guest memory and disks"}
+        disk_bytes: {type: integer, format: int64, minimum: 0, description: "Those of bytes that were disks' contents"}
         total_bytes: {type: integer, format: int64, minimum: 0}
         faults: {type: integer, format: int64, minimum: 0}
         fault_p50_us: {type: integer, format: int64, minimum: 0}
