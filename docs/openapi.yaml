@@ -405,7 +405,7 @@ paths:
   /heat:
     get:
       operationId: getHeat
-      summary: The heat map; needs --aging or --reclaim-after
+      summary: The heat map; needs --aging, --reclaim or --reclaim-after
       tags: [vmm]
       x-when: after
       parameters:
@@ -416,7 +416,7 @@ paths:
   /reclaim:
     put:
       operationId: reclaim
-      summary: Evict the coldest memory; needs --aging or --reclaim-after
+      summary: Evict the coldest memory; needs --aging, --reclaim or --reclaim-after
       tags: [vmm]
       x-when: after
       requestBody: {content: {application/json: {schema: {$ref: '#/components/schemas/Reclaim'}}}}
@@ -823,6 +823,8 @@ components:
         memory_bytes: {type: integer, format: int64, minimum: 0}
         resident_bytes: {type: integer, format: int64, minimum: 0}
         working_set_bytes: {type: integer, format: int64, minimum: 0, nullable: true, description: "Null unless aging is on"}
+        working_set_age_ms: {type: integer, format: int64, minimum: 0, nullable: true, description: "Since its oldest part was measured"}
+        huge_bytes: {type: integer, format: int64, minimum: 0, nullable: true, description: "Resident in huge pages; null before Linux 6.7"}
         evicted_bytes: {type: integer, format: int64, minimum: 0}
         absent_bytes: {type: integer, format: int64, minimum: 0, description: "Still with a migration's source or in a snapshot"}
         cold_store_bytes: {type: integer, format: int64, minimum: 0}

@@ -11,6 +11,8 @@ const struct backing_kind backing_kinds[PAGER_BACKINGS] = {
     {"anonymous memory", VMM_BACKEND_ANON, OWN | SMALL, UNSET, &backing_huge},
     {"anonymous memory in small pages", VMM_BACKEND_ANON, OWN | SMALL, UNSET, &backing_small},
     {"aged anonymous memory", VMM_BACKEND_ANON, OWN | SMALL | CAN_WATCH, UNSET, &backing_rwp},
+    {"aged anonymous memory without RWP", VMM_BACKEND_ANON, OWN | SMALL | CAN_WATCH, UNSET,
+     &backing_aside},
     {"memfd memory", VMM_BACKEND_MEMFD, OWN | SMALL | CAN_WATCH | CAN_PREFILL, UNSET,
      &backing_memfd},
     {"hugetlb memory", VMM_BACKEND_HUGETLB, OWN | CAN_PREFILL, UNSET, &backing_hugetlb},
@@ -58,7 +60,7 @@ static const char *host_lacks(const struct backing *ops, unsigned needs,
     if (needs & (CAN_CAPTURE | CAN_WATCH | CAN_EVICT) && !host->write_protect)
         return "this kernel's userfaultfd has no write protection; use Linux 5.19 or later on "
                "x86-64, or 6.10 or later on arm64";
-    if (ops->uffd_features & UFFD_FEATURE_RWP && !host->rwp)
+    if ((ops->uffd_features & UFFD_FEATURE_RWP && !host->rwp) || (ops->disarm && !host->move))
         return "this kernel cannot age anonymous memory page by page; " UNSET ", or choose memfd";
     return NULL;
 }

@@ -11,6 +11,7 @@ enum pager_backing {
     PAGER_ANON_THP,
     PAGER_ANON,
     PAGER_ANON_WATCHED,
+    PAGER_ANON_ASIDE,
     PAGER_MEMFD,
     PAGER_HUGETLB,
     PAGER_FILE,

@@ -1,4 +1,4 @@
-/* What the ager needs: noticing accesses, and evicting pages. */
+/* What the ager needs: noticing accesses, evicting pages, and mending huge ones. */
 #include <stdlib.h>
 
 #include "uffd/internal.h"
@@ -35,25 +35,43 @@ static int hold_vcpus(const struct pager *pager, bool hold, struct vmm_error *er
                : 0;
 }
 
-/* Arming leaves the contents alone, so most backings need no claim. Absent pages keep their
- * markers. */
-static int arm(struct pager *pager, struct span rest, struct vmm_error *err)
+/*
+ * Arming leaves the contents alone, so most backings need no claim. Absent pages keep their
+ * markers. Returns what it has dealt with, of the start of `rest`.
+ */
+static struct span arm_run(struct pager *pager, struct span rest, int *ret)
 {
     const struct backing *ops = pager->map.ops;
+    struct span asked = within_block(pager, rest), run = asked;
+    struct block *block = block_of(pager, run.first);
+    bool claims = ops->arms_stopped || ops->disarm;
+
+    run.end = claims ? table_claim(&pager->table, run.first, run, unheld).end
+                     : table_run_end(&pager->table, run, UNIT_PLACE, PLACE_HERE);
+
+    bool part = span_length(run) < pager->map.block_units;
+    /* A huge page is not split for the sake of a page that is in use. */
+    bool spared =
+        part && ops->disarm && !block->split && span_length(asked) == pager->map.block_units;
+
+    if (span_length(run) && !spared) {
+        if (part)
+            block->split = true;
+        *ret = ops->arm(&pager->map, queue_of(pager, run.first)->fd, run);
+    }
+    if (claims)
+        publish(pager, run, PLACE_HERE, PLACE_HERE, 0);
+    return spared ? asked : (struct span){run.first, max_u64(run.end, run.first + 1)};
+}
+
+static int arm(struct pager *pager, struct span rest, struct vmm_error *err)
+{
     int ret = hold_vcpus(pager, true, err);
 
     if (ret)
         return ret;
-    for (struct span run; !ret && rest.first < rest.end;
-         rest.first = max_u64(run.end, run.first + 1)) {
-        run = (ops->arms_stopped ? within_block : within_stripe)(pager, rest);
-        run.end = ops->arms_stopped ? table_claim(&pager->table, run.first, run, unheld).end
-                                    : table_run_end(&pager->table, run, UNIT_PLACE, PLACE_HERE);
-        if (span_length(run))
-            ret = ops->arm(&pager->map, queue_of(pager, run.first)->fd, run);
-        if (ops->arms_stopped)
-            publish(pager, run, PLACE_HERE, PLACE_HERE, 0);
-    }
+    while (!ret && rest.first < rest.end)
+        rest.first = arm_run(pager, rest, &ret).end;
     hold_vcpus(pager, false, NULL);
     return ret ? error_code(err, ret, "cannot watch guest memory") : 0;
 }
@@ -74,6 +92,57 @@ int pager_watch_scan(struct pager *pager, uint64_t first, uint64_t count, uint64
         (ret = pager->map.ops->find_accessed(&pager->map, span_of(pager, first, count), accessed)))
         ret = error_code(err, ret, "cannot read /proc/self/pagemap");
     return ret;
+}
+
+bool pager_is_huge(struct pager *pager, uint64_t first)
+{
+    bool huge = count_huge(&pager->map, address_of(&pager->map, first), block_bytes(pager)) > 0;
+
+    block_of(pager, first)->split = !huge;
+    return huge;
+}
+
+/* The kernel collapses a registered range only if every page is there, unprotected and its own. */
+static int make_whole(struct pager *pager, struct span block)
+{
+    const struct backing *ops = pager->map.ops;
+    uint64_t data[BLOCK_MAP_WORDS], count = span_length(block);
+    int ret;
+
+    if (pager->capture.sink)
+        return -EBUSY;
+    if (ops->disarm)
+        ops->disarm(&pager->map, queue_of(pager, block.first)->fd, block, block);
+    ret = protect_span(pager, block, false);
+    find_data(pager, block, data);
+    for (uint64_t i = 0, end; !ret && (i = bitmap_find(data, i, count, false)) < count; i = end) {
+        end = bitmap_find(data, i, count, true);
+        if (pager->modes & UFFDIO_REGISTER_MODE_MISSING)
+            ret = install_fill(pager, FILL_ZERO, &(struct span){block.first + i, block.first + end},
+                               NULL);
+    }
+    if (!ret &&
+        madvise(address_of(&pager->map, block.first), block_bytes(pager), MADV_POPULATE_WRITE))
+        ret = -errno;
+    return ret;
+}
+
+bool pager_mend(struct pager *pager, uint64_t first)
+{
+    struct span block = group_of(pager, first, pager->map.block_units), got;
+    struct queue *queue = queue_of(pager, first);
+    int ret = -EBUSY;
+
+    if (pager_recall(pager, block.first, span_length(block), NULL))
+        return false;
+    got = table_claim(&pager->table, block.first, block, (struct claim){.place = PLACE_HERE});
+    pthread_rwlock_rdlock(&queue->gate);
+    if (span_length(got) == pager->map.block_units)
+        ret = make_whole(pager, block);
+    pthread_rwlock_unlock(&queue->gate);
+    publish(pager, got, PLACE_HERE, PLACE_HERE, 0);
+    block_of(pager, first)->split = true;
+    return !ret && install_mend(pager, block);
 }
 
 int pager_use_store(struct pager *pager, struct page_store *store, struct vmm_error *err)

@@ -28,6 +28,7 @@ struct mapping {
     bool shared;                                                      /* with another process */
     void (*lost)(struct mapping *map, const struct vmm_error *error); /* ends the guest */
     struct page_checker *checker; /* of a mapped file, or NULL */
+    uint64_t *aside; /* with `disarm`, by unit: it is a hole only because it is armed */
 
     /* The backing's own. mapping_destroy() closes, unmaps and frees them. */
     int fd;
@@ -87,6 +88,11 @@ struct backing {
     /* ---- With CAN_WATCH. The span lies within a stripe. ---- */
     bool arms_stopped; /* only claimed units can be armed, and only while no vCPU runs */
     int (*arm)(struct mapping *map, int uffd, struct span span);
+    /*
+     * For a backing whose armed units are holes; it arms only claimed ones. Brings claimed units
+     * back and wakes them or, if their block was armed in one piece, all of `if_whole`.
+     */
+    void (*disarm)(struct mapping *map, int uffd, struct span span, struct span if_whole);
     /* Sets the bits, by page number, of what has been accessed since. Any span. */
     int (*find_accessed)(struct mapping *map, struct span span, uint64_t *accessed);
 
@@ -94,7 +100,7 @@ struct backing {
     int (*map_file)(struct mapping *map, int fd, uint64_t offset, struct vmm_error *err);
 };
 
-extern const struct backing backing_huge, backing_small, backing_rwp, backing_memfd,
+extern const struct backing backing_huge, backing_small, backing_rwp, backing_aside, backing_memfd,
     backing_hugetlb, backing_file, backing_trapped, backing_outside, backing_outside_shared;
 
 static inline uint8_t *address_of(const struct mapping *map, uint64_t unit)
@@ -138,10 +144,29 @@ int find_mapped(struct mapping *map, struct span span, uint64_t unless, uint64_t
 /* How much of a private range takes memory. */
 uint64_t count_resident(const struct mapping *map, const uint8_t *start, size_t bytes);
 
+/* How much of a range is mapped in huge pages. Fails before Linux 6.7. */
+int64_t count_huge(const struct mapping *map, const uint8_t *start, size_t bytes);
+
 /* Operations that several backings share. */
+void find_anonymous_data(struct mapping *map, struct span span, uint64_t *data);
 int drop_entries(struct mapping *map, struct span span);
 int read_in_place(struct mapping *map, struct loan *loan, struct vmm_error *err);
 uint64_t resident_privately(struct mapping *map);
 int protect_writes(struct mapping *map, int uffd, struct span span, bool protect);
 int lend_protected(struct mapping *map, struct loan *loan, struct vmm_error *err);
 int reach_by_touching(struct mapping *map, struct span span);
+
+/* ---- alias.c. A `place` is a unit of the alias. ---- */
+
+int alias_create(struct mapping *map, struct vmm_error *err);
+
+/* Frees the page table of an empty block of the alias, which would split a huge page. */
+int alias_renew(struct mapping *map, struct span block);
+
+/* Moves units that have data out of the guest's reach. Returns how many, up to a pinned one. */
+uint64_t alias_take(struct mapping *map, struct span span, uint64_t place);
+
+/* Puts them back, and wakes them. A failure ends the guest. */
+void alias_return(struct mapping *map, int uffd, struct span span, uint64_t place);
+
+int error_pinned(struct vmm_error *err);

@@ -15,7 +15,7 @@
 
 #define BENCHES 8
 
-static void find_data(struct mapping *map, struct span span, uint64_t *data)
+void find_anonymous_data(struct mapping *map, struct span span, uint64_t *data)
 {
     uint64_t count = span_length(span), in_core = 0;
     unsigned char core[MAX_BLOCK_PAGES];
@@ -33,7 +33,7 @@ static void find_data(struct mapping *map, struct span span, uint64_t *data)
 
 #define ANONYMOUS .drop = drop_entries, .resident_bytes = resident_privately, .zero_page = true
 #define WRITE_PROTECTED                                                                            \
-    ANONYMOUS, .find_data = find_data, .read = read_in_place,                                      \
+    ANONYMOUS, .find_data = find_anonymous_data, .read = read_in_place,                            \
                .protection_mode = UFFDIO_REGISTER_MODE_WP, .protect = protect_writes,              \
                .lend = lend_protected
 
@@ -42,22 +42,16 @@ const struct backing backing_small = {WRITE_PROTECTED};
 const struct backing backing_outside = {ANONYMOUS, .read = read_in_place,
                                         .reach = reach_by_touching, .huge = true};
 
-/* The benches are the alias's first blocks. Pages move only into registered memory. */
+/* The benches are the alias's first blocks. */
 static int create_benches(struct mapping *map, struct vmm_error *err)
 {
     pthread_mutex_t *locks = map->state = calloc(BENCHES, sizeof(pthread_mutex_t));
-    int ret;
 
-    map->alias = map_aligned(map, map->config->size_bytes, MADV_NOHUGEPAGE);
-    if (!locks || !map->alias)
+    if (!locks)
         return error_no_memory(err);
     for (int i = 0; i < BENCHES; i++)
         pthread_mutex_init(&locks[i], NULL);
-    map->fd = uffd_open(map->config->device_fd, 0, 0, NULL, err);
-    if (map->fd < 0)
-        return map->fd;
-    ret = uffd_register(map->fd, map->alias, map->config->size_bytes, UFFDIO_REGISTER_MODE_MISSING);
-    return ret ? error_code(err, ret, "cannot register memory with a userfaultfd") : 0;
+    return alias_create(map, err);
 }
 
 static int protect_reads(struct mapping *map, int uffd, struct span span, bool protect)
@@ -85,55 +79,34 @@ static int read_unseen(struct mapping *map, struct loan *loan, struct vmm_error 
     if (!bitmap_count(armed, 0, count))
         return read_in_place(map, loan, err);
     loan->data = memcpy(loan->room, address_of(map, first), bytes_in(map, loan->span));
+    /* A huge page loses its protection as one. */
+    if (count_huge(map, address_of(map, first), bytes_in(map, loan->span)) > 0) {
+        first = align_down(first, map->block_units);
+        bitmap_set(armed, 0, count = map->block_units);
+    }
     for (uint64_t i = 0, run; (run = bitmap_next_run(armed, &i, count)); i += run)
         arm(map, loan->uffd, (struct span){first + i, first + i + run});
     return 0;
 }
 
-static void put_back(struct mapping *map, const struct loan *loan)
-{
-    uint8_t *home = address_of(map, loan->span.first);
-    size_t bytes = bytes_in(map, loan->span), done = 0;
-    enum uffd_fill how = FILL_MOVE;
-    struct vmm_error error;
-
-    while (done < bytes) {
-        int64_t more = uffd_fill(loan->uffd, how, home + done, loan->data + done, bytes - done);
-
-        if (more > 0) {
-            done += (size_t)more;
-        } else if (how == FILL_COPY && more != -EAGAIN) {
-            error_write_errno(&error, (int)more, "cannot put a page back into guest memory");
-            map->lost(map, &error);
-            mprotect(home + done, bytes - done, PROT_NONE);
-            return;
-        } else {
-            how = FILL_COPY;
-        }
-    }
-    arm(map, loan->uffd, loan->span);
-}
-
 static int lend_from_bench(struct mapping *map, struct loan *loan, struct vmm_error *err)
 {
-    uint64_t place = loan->span.first % (BENCHES * map->block_units);
+    struct span *span = &loan->span;
+    uint64_t place = span->first % (BENCHES * map->block_units);
     pthread_mutex_t *lock = (pthread_mutex_t *)map->state + place / map->block_units;
-    uint8_t *bench = map->alias + place * map->unit_bytes;
-    int64_t done;
     int ret;
 
     pthread_mutex_lock(lock);
-    do
-        done = uffd_fill(map->fd, FILL_MOVE, bench, address_of(map, loan->span.first),
-                         bytes_in(map, loan->span));
-    while (done == -EAGAIN);
-    loan->span.end = loan->span.first + (done > 0 ? (uint64_t)done / map->unit_bytes : 0);
-    loan->data = bench;
-    ret = done > 0 ? loan->use(loan, err)
-                   : error_set(err, EBUSY, "the kernel has pinned guest memory; try again");
-    if (done > 0 && (ret || !loan->evict))
-        put_back(map, loan);
-    madvise(bench, bytes_in(map, loan->span), MADV_DONTNEED);
+    if (span_length(*span) == map->block_units)
+        alias_renew(map, (struct span){place, place + map->block_units});
+    span->end = span->first + alias_take(map, *span, place);
+    loan->data = map->alias + place * map->unit_bytes;
+    ret = span_length(*span) ? loan->use(loan, err) : error_pinned(err);
+    if (span_length(*span) && (ret || !loan->evict)) {
+        alias_return(map, loan->uffd, *span, place);
+        arm(map, loan->uffd, *span);
+    }
+    madvise((void *)loan->data, bytes_in(map, *span), MADV_DONTNEED);
     pthread_mutex_unlock(lock);
     return ret;
 }
@@ -141,8 +114,9 @@ static int lend_from_bench(struct mapping *map, struct loan *loan, struct vmm_er
 const struct backing backing_rwp = {
     ANONYMOUS,
     .create = create_benches,
-    .find_data = find_data,
+    .find_data = find_anonymous_data,
     .read = read_unseen,
+    .huge = true,
     .uffd_features = UFFD_FEATURE_RWP | UFFD_FEATURE_RWP_ASYNC,
     .protection_mode = UFFDIO_REGISTER_MODE_RWP,
     .protection_arms = true,

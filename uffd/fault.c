@@ -48,14 +48,18 @@ struct outcome {
     bool scan;  /* the guest is likely to go on into the next block */
 };
 
-/* Fetches and installs a claimed span, and ends the claim. A failure ends the guest. */
+/*
+ * Fetches and installs a claimed span, and ends the claim. A failure ends the guest. `zeros` is
+ * about `unit`, or NULL if nobody waits.
+ */
 static int deliver(struct lane *lane, struct span span, uint64_t unit, enum place place,
                    bool *zeros, struct vmm_error *err)
 {
     struct pager *pager = lane->pager;
     uint8_t *data = install_can_move(pager, span) ? lane->huge : lane->small;
     uint64_t zero[BLOCK_MAP_WORDS];
-    struct page_fetch fetch = {.lane = lane->index, .demand = true, .data = data, .zero = zero};
+    struct page_fetch fetch = {
+        .lane = lane->index, .demand = zeros != NULL, .data = data, .zero = zero};
     struct vmm_error error;
 
     if (fetch_span(pager, span, place, &fetch, &error)) {
@@ -65,8 +69,10 @@ static int deliver(struct lane *lane, struct span span, uint64_t unit, enum plac
     }
     if (place == PLACE_ABSENT && pager->prefilled)
         data = NULL;
-    *zeros = bitmap_test(zero, pages_in(pager, unit - span.first));
-    return install_claimed(pager, &(struct delivery){span, place, data, zero, .demand = true}, err);
+    if (zeros)
+        *zeros = bitmap_test(zero, pages_in(pager, unit - span.first));
+    return install_claimed(
+        pager, &(struct delivery){span, place, data, zero, .demand = fetch.demand}, err);
 }
 
 /* Brings in the claimed first unit of `wanted`, and more. */
@@ -82,7 +88,8 @@ static int bring(struct lane *lane, struct span wanted, enum place place, struct
     if (!pager->stopped) {
         struct span own = {unit, unit + 1};
         struct page_source *source = place == PLACE_ABSENT ? source_of(pager, place, &own) : NULL;
-        struct span guess = prefetch_window(pager, unit, source);
+        struct span guess =
+            source ? prefetch_window(pager, unit, source) : prefetch_evicted(pager, unit);
 
         window = (struct span){guess.first, max_u64(guess.end, window.end)};
         outcome->scan = source && prefetch_sees_scan(pager, unit, source);
@@ -148,6 +155,8 @@ static int64_t fill_hole(struct lane *lane, uint64_t unit, struct span span, boo
             return 0;
     }
     span.first = unit;
+    if (pager->map.aside)
+        span.end = bitmap_find(pager->map.aside, unit + 1, span.end, true);
     if (pager->map.layout.unit_pages == 1)
         return install_once(pager, FILL_ZERO, span, NULL);
     memset(lane->small, 0, pager->map.unit_bytes);
@@ -156,7 +165,8 @@ static int64_t fill_hole(struct lane *lane, uint64_t unit, struct span span, boo
 
 static struct span window_here(struct pager *pager, uint64_t unit, uint64_t flags)
 {
-    bool huge = pager->map.ops->huge;
+    /* Where pages are aged one by one, a neighbour that is mapped would look used. */
+    bool huge = pager->map.ops->huge && !(pager->map.watched && block_of(pager, unit)->split);
 
     if (pager->map.layout.unit_pages > 1 || flags & UFFD_PAGEFAULT_FLAG_MINOR)
         return (struct span){unit, unit + 1};
@@ -168,6 +178,31 @@ static struct span window_here(struct pager *pager, uint64_t unit, uint64_t flag
                 : prefetch_window(pager, unit, NULL);
 }
 
+static bool is_aside(const struct pager *pager, uint64_t unit)
+{
+    return pager->map.aside && bitmap_test(pager->map.aside, unit);
+}
+
+/* Ends the claim. Only a capture needs that of the rest of a huge page. */
+static void serve_aside(struct lane *lane, uint64_t unit)
+{
+    struct pager *pager = lane->pager;
+    struct queue *queue = queue_of(pager, unit);
+    struct span own = {unit, unit + 1}, block = group_of(pager, unit, pager->map.block_units);
+    struct span claimed = own;
+
+    pthread_rwlock_rdlock(&queue->gate);
+    if (pager->capture.sink) {
+        block = claimed =
+            block_of(pager, unit)->split ? own : widen(pager, unit, block, PLACE_HERE);
+        capture_pay_in_place(pager, pager->capture.sink, claimed, lane->small);
+    }
+    count_up(&queue->system_calls, 1);
+    pager->map.ops->disarm(&pager->map, queue->fd, own, block);
+    pthread_rwlock_unlock(&queue->gate);
+    publish(pager, claimed, PLACE_HERE, PLACE_HERE, 0);
+}
+
 /* A claimed unit that is here faults if it is protected, unmapped or a hole. Ends the claim. */
 static void serve_here(struct lane *lane, uint64_t unit, uint64_t flags)
 {
@@ -175,13 +210,13 @@ static void serve_here(struct lane *lane, uint64_t unit, uint64_t flags)
     struct queue *queue = queue_of(pager, unit);
     struct span span = widen(pager, unit, window_here(pager, unit, flags), PLACE_HERE);
     bool hole = !(flags & (UFFD_PAGEFAULT_FLAG_WP | UFFD_PAGEFAULT_FLAG_MINOR));
+    bool alone = pager->map.ops->protection_arms && span_length(span) < pager->map.block_units;
     int64_t ret = -ENOENT;
 
     pthread_rwlock_rdlock(&queue->gate);
     capture_pay_in_place(pager, pager->capture.sink, span, lane->small);
     if (flags & UFFD_PAGEFAULT_FLAG_WP)
-        ret = protect_span(
-            pager, pager->map.ops->protection_arms ? (struct span){unit, unit + 1} : span, false);
+        ret = protect_span(pager, alone ? (struct span){unit, unit + 1} : span, false);
     else if (!hole)
         ret = install_once(pager, FILL_CONTINUE, span, NULL);
     else if (pager->modes & UFFDIO_REGISTER_MODE_MISSING)
@@ -217,6 +252,8 @@ void fault_serve(struct lane *lane, uint64_t unit, uint64_t flags)
                 continue;
             if (place != PLACE_HERE)
                 count_fault(lane, place);
+        } else if (place == PLACE_HERE && is_aside(pager, unit)) {
+            serve_aside(lane, unit);
         } else if (place == PLACE_HERE) {
             serve_here(lane, unit, flags);
         } else if (pager->stopped) {
@@ -290,6 +327,25 @@ int pager_try_hold(struct pager *pager, uint64_t first, uint64_t count)
 void pager_release(struct pager *pager, uint64_t first, uint64_t count)
 {
     table_release(&pager->table, span_of(pager, first, count));
+}
+
+int pager_recall(struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err)
+{
+    struct span rest = span_of(pager, first, count);
+    int ret = pages_valid(pager, first, count) ? 0 : check_range(pager, first, count, err);
+
+    for (; !ret && rest.first < rest.end; rest.first++) {
+        if (place_of(table_load(&pager->table, rest.first)) != PLACE_EVICTED)
+            continue;
+
+        struct lane *lane = lane_take(pager);
+
+        if (span_length(claim_one(pager, rest.first, PLACE_EVICTED)))
+            ret = deliver(lane, widen(pager, rest.first, within_block(pager, rest), PLACE_EVICTED),
+                          rest.first, PLACE_EVICTED, NULL, err);
+        pthread_mutex_unlock(&lane->lock);
+    }
+    return ret;
 }
 
 static int resolve_on_lane(struct lane *lane, uint64_t unit, struct vmm_error *err)

@@ -245,7 +245,7 @@ int pager_install(struct pager *pager, struct page_stage *stage, uint64_t first,
 }
 
 /* What is not mended here is left to khugepaged. */
-void install_mend(struct pager *pager, struct span block)
+bool install_mend(struct pager *pager, struct span block)
 {
     uint64_t data[BLOCK_MAP_WORDS], pages = pager->map.layout.pmd_pages;
 
@@ -254,4 +254,5 @@ void install_mend(struct pager *pager, struct span block)
         find_data(pager, block, data) * HUGE_DENSITY >= pages &&
         !madvise(address_of(&pager->map, block.first), block_bytes(pager), MADV_COLLAPSE))
         block_of(pager, block.first)->split = false;
+    return !block_of(pager, block.first)->split;
 }

@@ -30,7 +30,8 @@ struct block {
     _Atomic uint32_t loans; /* goes up before memory with contents can become a hole */
     /* What has happened since it was last whole. Only speed depends on these. */
     _Atomic uint8_t faults;
-    atomic_bool split; /* it has a page table, so a huge page cannot be moved in */
+    atomic_bool together; /* it was last evicted in one piece */
+    atomic_bool split;    /* it has a page table, so a huge page cannot be moved in */
 };
 
 /* What one thread needs to serve a fault without allocating. */
@@ -232,8 +233,8 @@ int64_t install_once(struct pager *pager, enum uffd_fill how, struct span span, 
 /* Repeats that until `span` is empty or the kernel refuses its first unit. */
 int install_fill(struct pager *pager, enum uffd_fill how, struct span *span, const uint8_t *from);
 
-/* Makes one huge page of a block that is split, if enough of it is in use. */
-void install_mend(struct pager *pager, struct span block);
+/* Makes one huge page of a block that is split, if enough of it is in use. Says if it is one. */
+bool install_mend(struct pager *pager, struct span block);
 
 /* ---- prefetch.c ---- */
 
@@ -241,6 +242,9 @@ void install_mend(struct pager *pager, struct span block);
  * What to bring in for a fault on a claimed unit, within its block. `source` is for an absent one.
  */
 struct span prefetch_window(struct pager *pager, uint64_t unit, struct page_source *source);
+
+/* The same for an evicted unit. */
+struct span prefetch_evicted(struct pager *pager, uint64_t unit);
 
 /* Whether a fault on a claimed, absent unit continues a scan of whole blocks. */
 bool prefetch_sees_scan(const struct pager *pager, uint64_t unit, const struct page_source *source);

@@ -68,6 +68,7 @@ int mapping_create(struct mapping *map, struct vmm_error *err)
                          map->unit_bytes / 1024);
     layout->unit_pages = map->unit_bytes / layout->page_bytes;
     layout->huge_pages = max_u64(layout->huge_pages, layout->unit_pages);
+    layout->huge = map->ops->huge && layout->huge_pages == layout->pmd_pages;
     map->units = layout->pages / layout->unit_pages;
     map->block_units = layout->huge_pages / layout->unit_pages;
     return ret;
@@ -132,6 +133,31 @@ uint64_t count_resident(const struct mapping *map, const uint8_t *start, size_t 
         total += resident;
     }
     return total * page_bytes;
+}
+
+int64_t count_huge(const struct mapping *map, const uint8_t *start, size_t bytes)
+{
+    struct page_region regions[32];
+    struct pm_scan_arg scan = {.size = sizeof(scan),
+                               .walk_end = (uintptr_t)start,
+                               .end = (uintptr_t)start + bytes,
+                               .vec = (uintptr_t)regions,
+                               .vec_len = ARRAY_SIZE(regions),
+                               .category_inverted = PAGE_IS_PFNZERO,
+                               .category_mask = PAGE_IS_HUGE | PAGE_IS_PRESENT | PAGE_IS_PFNZERO,
+                               .return_mask = PAGE_IS_HUGE};
+    uint64_t total = 0;
+
+    /* A call that does not fill its regions has seen everything. */
+    for (int count = ARRAY_SIZE(regions); count == ARRAY_SIZE(regions);) {
+        scan.start = scan.walk_end;
+        count = ioctl(map->pagemap_fd, PAGEMAP_SCAN, &scan);
+        if (count < 0)
+            return error_negative(errno);
+        for (int i = 0; i < count; i++)
+            total += regions[i].end - regions[i].start;
+    }
+    return (int64_t)total;
 }
 
 uint64_t resident_privately(struct mapping *map)

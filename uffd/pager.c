@@ -205,6 +205,16 @@ uint64_t pager_resident_bytes(struct pager *pager)
     return pager->map.ops->resident_bytes(&pager->map);
 }
 
+int64_t pager_huge_bytes(struct pager *pager)
+{
+    const struct mapping *map = &pager->map;
+    int64_t bytes = count_huge(map, map->layout.base, pager->config.size_bytes);
+
+    if (bytes >= 0 && map->aside)
+        bytes += count_huge(map, map->alias, pager->config.size_bytes);
+    return bytes < 0 ? -1 : bytes;
+}
+
 void pager_get_stats(struct pager *pager, struct pager_stats *stats, struct histogram *latency_ns)
 {
     const struct lane *lanes = pager->lanes;

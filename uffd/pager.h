@@ -52,6 +52,7 @@ struct pager_layout {
     uint64_t huge_pages;
     uint64_t unit_pages; /* ranges that change state are multiples of this; usually 1 */
     unsigned lanes;      /* see struct page_fetch */
+    bool huge; /* a block can be one huge page, which is armed, accessed and mended as one */
 };
 
 /* All pages start present and zero. Takes the same time for any size. */
@@ -184,12 +185,24 @@ int pager_capture_end(struct pager *pager, struct vmm_error *err);
 /* Control. Starts noticing accesses, reads too. */
 int pager_watch_start(struct pager *pager, struct vmm_error *err);
 
-/* Forgets the accesses to a range so far. Each page's next access costs a minor fault. */
+/*
+ * Forgets the accesses to a range so far. Each page's next access costs a minor fault. A huge page
+ * counts as one, unless the range has only a part of it, which splits it.
+ */
 int pager_watch_arm(struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err);
 
 /* Sets the bits, by page number, of a range's pages accessed since they were armed. */
 int pager_watch_scan(struct pager *pager, uint64_t first, uint64_t count, uint64_t *accessed,
                      struct vmm_error *err);
+
+/* With layout.huge, for the block that starts at `first` and is not armed. */
+bool pager_is_huge(struct pager *pager, uint64_t first);
+
+/*
+ * The same, but makes it one if the kernel can. Either way all its pages may be resident, and look
+ * accessed, afterwards.
+ */
+bool pager_mend(struct pager *pager, uint64_t first);
 
 /* Where evicted pages go. Pages of zeros are simply dropped, where a unit is one page. */
 struct page_store {
@@ -210,6 +223,9 @@ int pager_use_store(struct pager *pager, struct page_store *store, struct vmm_er
 int pager_evict(struct pager *pager, uint64_t first, uint64_t count, uint64_t *evicted_pages,
                 struct vmm_error *err);
 
+/* Brings back the evicted pages of a range ahead of need. A failure ends the guest. */
+int pager_recall(struct pager *pager, uint64_t first, uint64_t count, struct vmm_error *err);
+
 /* ---- Counters ---- */
 
 struct pager_stats {
@@ -226,3 +242,6 @@ void pager_get_stats(struct pager *pager, struct pager_stats *stats, struct hist
 
 /* Asks the kernel, so it takes time in proportion to memory. */
 uint64_t pager_resident_bytes(struct pager *pager);
+
+/* The same for what is in huge pages. -1 if the kernel cannot tell. */
+int64_t pager_huge_bytes(struct pager *pager);

@@ -17,6 +17,9 @@
 /* Where the source expects scattered faults, it takes this many to fetch the whole block. */
 #define SPARSE_BLOCK_FAULTS 128
 
+/* The same for evicted pages that left in one piece. Those that left apart count as scattered. */
+#define TOGETHER_FAULTS 4
+
 static uint64_t run_length(const struct pager *pager, uint64_t unit, int step, uint64_t limit)
 {
     uint64_t length = 0;
@@ -74,6 +77,17 @@ struct span prefetch_window(struct pager *pager, uint64_t unit, struct page_sour
     if (pager->config.no_prefetch || pager->map.layout.unit_pages > 1)
         return (struct span){unit, unit + 1};
     return source ? window_absent(pager, unit, source) : follow_run(pager, unit, MAX_GUESS_UNITS);
+}
+
+struct span prefetch_evicted(struct pager *pager, uint64_t unit)
+{
+    struct block *block = block_of(pager, unit);
+
+    if (!pager->config.no_prefetch && pager->map.layout.unit_pages == 1 &&
+        block->faults >= (block->together ? TOGETHER_FAULTS : SPARSE_BLOCK_FAULTS))
+        return group_of(pager, unit, pager->map.block_units);
+    block->faults++;
+    return prefetch_window(pager, unit, NULL);
 }
 
 bool prefetch_sees_scan(const struct pager *pager, uint64_t unit, const struct page_source *source)

@@ -190,7 +190,7 @@ static unsigned modes_needed(const struct pager *pager)
         modes |= UFFDIO_REGISTER_MODE_MISSING | protection;
     /* On shared memory this turns fault-around off, which would map pages that nobody touched. */
     if (pager->map.watched)
-        modes |= protection;
+        modes |= protection | (pager->map.aside ? UFFDIO_REGISTER_MODE_MISSING : 0);
     return modes;
 }
 

@@ -36,6 +36,7 @@ void slice_init(struct slice *slice, const struct spec *spec, uint64_t total_pag
     if (spec->hot_bytes) {
         walk->slots = page_share(spec, spec->hot_bytes / spec->page_bytes, cpu);
         walk->slots = min_u64(walk->slots, walk->pages);
+        walk->stride_pages = spec->cluster;
     } else {
         walk->stride_pages = spec->stride_bytes ? spec->stride_bytes / spec->page_bytes : 1;
         walk->slots = (walk->pages + walk->stride_pages - 1) / walk->stride_pages;

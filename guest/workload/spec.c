@@ -49,6 +49,7 @@ static const struct option options[] = {
     {SPEC_MEMORY, "hot", FIELD(hot_bytes), SIZE, {""}},
     {SPEC_MEMORY, "readonly", FIELD(readonly_bytes), SIZE, {""}},
     {SPEC_MEMORY, "stride", FIELD(stride_bytes), SIZE, {""}},
+    {SPEC_MEMORY, "cluster", FIELD(cluster), CHOICE, {"0", "1"}},
     {SPEC_MEMORY, "overlap", FIELD(overlap), CHOICE, {"0", "1"}},
     {SPEC_MEMORY, "fill", FIELD(fill), CHOICE, {"0", "1"}},
     {SPEC_MEMORY, "wait", FIELD(wait), CHOICE, {"0", "1"}},

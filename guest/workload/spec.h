@@ -34,6 +34,7 @@ struct spec {
     uint64_t random;
     uint64_t write;
     uint64_t light;
+    uint64_t cluster;
     uint64_t overlap;
     uint64_t fill;
     uint64_t wait;

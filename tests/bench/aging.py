@@ -1,6 +1,7 @@
-"""What aging finds, gives back and costs, all in one run."""
+"""What aging finds, gives back and costs, from the moment that a guest has filled its memory."""
 
 import argparse
+import os
 import re
 import statistics
 import subprocess
@@ -9,12 +10,21 @@ from pathlib import Path
 
 from harness import Vm
 from harness.aging import MIB, ask, run_workload, stats
-from harness.bench import Table, alternate, any_vmm
+from harness.bench import Table, any_vmm, warm_free_memory
 from harness.plot import add_plot_option, save_plot
 
 Figures = dict[str, float]
 
-PERIODS = 3
+AGING, RECLAIM = ["--aging", "1s"], ["--reclaim-after", "3s"]
+# The layout, our options and the peer's, and the least share of its rate and of cold memory.
+CASES: dict[str, tuple[str, list[str], list[str], float, int]] = {
+    "a default VM against itself": ("", [], [], 0, 0),
+    "--aging, clustered": (",cluster=1", AGING, [], 0.98, 0),
+    "--aging, scattered": ("", AGING, [], 0.98, 0),
+    "--reclaim-after, clustered": (",cluster=1", RECLAIM, [], 0.97, 80),
+    "--reclaim-after, scattered, against small pages":
+        ("", RECLAIM, ["--memory-backend", "memfd"], 0.97, 90),
+}
 
 
 def host_bytes(vm: Vm) -> int:
@@ -32,59 +42,62 @@ def host_bytes(vm: Vm) -> int:
     return total
 
 
-def one_run(args: argparse.Namespace, aged: bool, backend: str = "") -> Figures:
-    """Everything is timed from the moment when the guest has filled its memory."""
-    options = ["--reclaim-after", f"{args.period}s"] if aged else ["--memory-backend", backend]
+def one_round(args: argparse.Namespace, case: str, number: int) -> Figures:
+    """The two run at once, so that drift hits both. Each has one CPU for all its threads."""
+    layout, options = CASES[case][0], CASES[case][1:3]
+    cpus = sorted(os.sched_getaffinity(0))
+    warm_free_memory(2 * args.memory)
     with any_vmm() as vmm:
-        vm = run_workload(vmm, *options, size=args.memory, hot=args.hot)
-        deadline = time.monotonic() + PERIODS * args.period
-        ask(vm, "s")
-        time.sleep(deadline - time.monotonic())
-        first = ask(vm, "s")
-        kept = host_bytes(vm) - args.hot * MIB
-        working_set = stats(vm)["working_set_bytes"] or 0
-        time.sleep(args.period)
-        later = ask(vm, "s")
-    return {"error": 100 * abs(working_set / (args.hot * MIB) - 1),
-            "returned": 100 * (1 - kept / ((args.memory - args.hot) * MIB)),
-            "first_rate": first["per_sec"], "first_stall": first["p999_ns"] / 1000,
-            "rate": later["per_sec"], "stall": later["p999_ns"] / 1000}
+        # They take turns at being first, and at each CPU.
+        vms = {side: run_workload(vmm, *options[side], size=args.memory, hot=args.hot,
+                                  keys=f"{layout},touch=line,wait=1",
+                                  prefix=["taskset", "-c", cpus[(side + number // 2) % 2]])
+               for side in (number % 2, 1 - number % 2)}
+        for vm in vms.values():
+            vm.send("g")
+        time.sleep(args.duration * 3 / 4)
+        earlier = stats(vms[0])
+        time.sleep(args.duration / 4)
+        rates = {side: ask(vm, "s")["per_sec"] for side, vm in vms.items()}
+        now, hot_bytes = stats(vms[0]), args.hot * MIB
+        refault_bytes = (now["refaults"] - earlier["refaults"]) * os.sysconf("SC_PAGESIZE")
+        kept_bytes = host_bytes(vms[0]) - hot_bytes
+    return {"ours": rates[0], "peer": rates[1],
+            "error": 100 * abs((now["working_set_bytes"] or 0) / hot_bytes - 1),
+            "returned": 100 * (1 - kept_bytes / (args.memory * MIB - hot_bytes)),
+            "huge": 100 * (now["huge_bytes"] or 0) / now["resident_bytes"],
+            "refaults": 100 * refault_bytes / hot_bytes * 60 / (args.duration / 4)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--memory", type=int, default=256, metavar="MIB")
     parser.add_argument("--hot", type=int, default=24, metavar="MIB")
-    parser.add_argument("--period", type=float, default=3, metavar="SECONDS",
-                        help="the value of --reclaim-after")
-    parser.add_argument("--against", choices=["anon", "memfd"], default="anon",
-                        help="the backend of the VM that is not aged")
+    parser.add_argument("--duration", type=float, default=20, metavar="SECONDS")
+    parser.add_argument("--only", default="", metavar="WORDS", help="the cases that have them")
     add_plot_option(parser, "aging")
     args = parser.parse_args()
 
-    runs = alternate({"aging": lambda: one_run(args, True),
-                      "no aging": lambda: one_run(args, False, args.against)}, args.rounds, 0)
-
-    def samples(figure: str) -> dict[str, list[float]]:
-        return {name: [run[figure] for run in results] for name, results in runs.items()}
-
-    on, off = ({figure: statistics.median(samples(figure)[name]) for figure in results[0]}
-               for name, results in runs.items())
-    table = Table(f"{args.memory} MiB with {args.hot} MiB hot, --reclaim-after {args.period:g}s",
-                  "aging", "no aging")
-    table.add("error of the working set", "%", on["error"], at_most=5)
-    table.add(f"cold memory given back in {PERIODS} periods", "%", on["returned"], at_least=90)
-    panels: dict[str, dict[str, list[float]]] = {}
-    for prefix, when in (("first_", "in those periods"), ("", "in the next")):
-        rate, stall = f"{prefix}rate", f"{prefix}stall"
-        table.add(f"throughput {when}", "pages/s", on[rate], off[rate], at_least=0.95)
-        table.add(f"p99.9 stall {when} ({off[stall]:.3g} us without)", "us", on[stall],
-                  at_most=max(2 * off[stall], 1000))
-        panels |= {f"Pages a second {when}": samples(rate),
-                   f"p99.9 stall {when}, microseconds": samples(stall)}
+    title = f"{args.memory} MiB with {args.hot} MiB hot, for the first {args.duration:g} s"
+    table, panels = Table(title, "aging", "no aging"), {}
+    for case in filter(lambda name: args.only in name, CASES):
+        _, options, _, least_rate, least_returned = CASES[case]
+        rounds = [one_round(args, case, number) for number in range(args.rounds)]
+        figures = {key: [each[key] for each in rounds] for key in rounds[0]}
+        table.add_rounds(case, "pages/s", figures["ours"], figures["peer"],
+                         **({"at_least": least_rate} if options else {}))
+        panels[f"{case}: pages a second"] = {key: figures[key] for key in ("ours", "peer")}
+        if options:
+            table.add("  worst error of the working set", "%", max(figures["error"]), at_most=5)
+            table.add("  resident memory in huge pages", "%", statistics.mean(figures["huge"]))
+        if least_returned:
+            table.add("  cold memory given back", "%", min(figures["returned"]),
+                      at_least=least_returned)
+            table.add("  refaults in the last quarter, of the working set", "%/min",
+                      statistics.mean(figures["refaults"]), at_most=0.2)
     table.print()
-    save_plot(args.plot, f"Aging, against none: the first {PERIODS} periods and the next", panels)
+    save_plot(args.plot, title, panels)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,39 @@
 /*
- * Loads for the Linux guests of the fleet and spin benchmarks. Each prints "ready", and then
- * answers every line of input with "samples N", the work done so far.
+ * Loads for the Linux guests of benchmarks. Each prints "ready", and then answers every line of
+ * input with "samples N", the work done so far. It sets to work at the first, which may be a
+ * number.
  *
- *   chase MIB HOT_MIB N   fills MIB with pages that compress N to 1, then follows a random cycle of
- *                         pointers through HOT_MIB of it
- *   locks THREADS         contends for a kernel spinlock, and now and then flushes the others' TLBs
+ *   chase MIB HOT_MIB N STAY   fills MIB with pages that compress N to 1, then follows a random
+ * cycle of pointers through HOT_MIB of it, and after every STAY samples moves to the next HOT_MIB.
+ * The number says how far into a stay it begins redis KEYS BYTES N SKEW    fills the server at
+ * /redis.sock with values that compress N to 1, then gets keys by Zipf's law with an exponent of
+ * SKEW hundredths locks THREADS              contends for a kernel spinlock, and now and then
+ * flushes the others' TLBs
  */
+#include <math.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #define PAGE_BYTES   4096
 #define PAGE_WORDS   (PAGE_BYTES / sizeof(uintptr_t))
 #define MIB_PAGES    256
 #define SAMPLE_STEPS 100
+/* An instruction clock sees no cache miss, so each step takes about 200 instructions in its place.
+ */
+#define MISS_TURNS      50
+#define MAX_VALUE_BYTES 8192
 
 static atomic_ulong samples;
-static size_t random_words; /* the rest of a page is zeros */
+static size_t arguments[4], phase;
 
 static void *checked(void *memory)
 {
@@ -51,33 +63,115 @@ static void **link_in(uintptr_t *memory, size_t page)
     return (void **)(memory + page * PAGE_WORDS + page * 8 % (PAGE_WORDS / 4));
 }
 
-static void *build_cycle(size_t pages, size_t hot_pages)
+static size_t *shuffled(size_t count, uint64_t *state)
 {
-    size_t *order = checked(calloc(pages, sizeof(*order)));
-    uintptr_t *memory = map_pages(pages);
-    uint64_t state = 1;
+    size_t *order = checked(calloc(count, sizeof(*order)));
 
-    for (size_t page = 0; page < pages; page++) {
-        size_t other = next_random(&state) % (page + 1);
+    for (size_t i = 0; i < count; i++) {
+        size_t other = next_random(state) % (i + 1);
 
-        order[page] = order[other];
-        order[other] = page;
-        for (size_t word = 0; word < random_words; word++)
-            memory[page * PAGE_WORDS + word] = next_random(&state);
+        order[i] = order[other];
+        order[other] = i;
     }
-    for (size_t i = 0; i < hot_pages; i++)
-        *link_in(memory, order[i]) = link_in(memory, order[(i + 1) % hot_pages]);
-
-    void *start = link_in(memory, order[0]);
-    free(order);
-    return start;
+    return order;
 }
 
-static void *chase(void *link)
+static void *build_cycles(size_t pages, size_t hot_pages, size_t compression)
 {
-    for (;; samples++)
-        for (int step = 0; step < SAMPLE_STEPS; step++)
-            link = *(void *volatile *)link;
+    uint64_t state = 1;
+    size_t *order = shuffled(hot_pages, &state);
+    uintptr_t *memory = map_pages(pages);
+
+    for (size_t page = 0; page < pages; page++)
+        for (size_t word = 0; word < PAGE_WORDS / compression; word++)
+            memory[page * PAGE_WORDS + word] = next_random(&state);
+    for (size_t first = 0; first + hot_pages <= pages; first += hot_pages)
+        for (size_t i = 0; i < hot_pages; i++)
+            *link_in(memory, first + order[i]) =
+                link_in(memory, first + order[(i + 1) % hot_pages]);
+    free(order);
+    return memory;
+}
+
+static void *chase(void *memory)
+{
+    size_t sets = arguments[0] / arguments[1], stay = arguments[3];
+
+    for (size_t set = 0, done = phase;; set = (set + 1) % sets, done = 0) {
+        void *link = link_in(memory, set * arguments[1] * MIB_PAGES);
+
+        for (; done < stay; done++, samples++) {
+            for (int step = 0; step < SAMPLE_STEPS; step++) {
+                link = *(void *volatile *)link;
+                for (uint64_t turn = 0, sum = 0; turn < MISS_TURNS; turn++)
+                    __asm__ volatile("" : : "r"(sum += turn));
+            }
+        }
+    }
+    return NULL;
+}
+
+struct client {
+    FILE *in, *out;
+    size_t *keys; /* by rank */
+    float *below; /* by rank: the weight of those up to it */
+};
+
+/* Reads a reply, which must be of this kind and have this many bytes after its first line. */
+static void expect_reply(struct client *client, char kind, size_t bytes)
+{
+    char reply[MAX_VALUE_BYTES + 2];
+
+    if (fflush(client->out) || !fgets(reply, sizeof(reply), client->in) || reply[0] != kind ||
+        reply[1] == '-' || fread(reply, 1, bytes, client->in) != bytes)
+        checked(NULL);
+}
+
+static void *fill_redis(size_t keys, size_t bytes, size_t compression, size_t skew)
+{
+    static struct client client;
+    struct sockaddr_un address = {AF_UNIX, "/redis.sock"};
+    uint64_t state = 1, value[MAX_VALUE_BYTES / sizeof(uint64_t)] = {0};
+    int fd = socket(AF_UNIX, SOCK_STREAM, 0);
+    double weight = 0;
+
+    while (connect(fd, (struct sockaddr *)&address, sizeof(address)))
+        usleep(100000);
+    client = (struct client){checked(fdopen(fd, "r")), checked(fdopen(fd, "w")),
+                             shuffled(keys, &state), checked(calloc(keys, sizeof(float)))};
+    for (size_t key = 0; key < keys; key++) {
+        for (size_t word = 0; word < bytes / compression / sizeof(*value); word++)
+            value[word] = next_random(&state);
+        fprintf(client.out, "*3\r\n$3\r\nSET\r\n$8\r\n%08zu\r\n$%zu\r\n", key, bytes);
+        fwrite(value, 1, bytes, client.out);
+        fputs("\r\n", client.out);
+        expect_reply(&client, '+', 0);
+        weight += pow((double)key + 1, (double)skew / -100);
+        client.below[key] = (float)weight;
+    }
+    return &client;
+}
+
+static void *ask_redis(void *opaque)
+{
+    struct client *client = opaque;
+    uint64_t state = 2;
+
+    for (;; samples++) {
+        size_t low = 0, high = arguments[0] - 1;
+        double weight = ldexp((double)next_random(&state), -64) * client->below[high];
+
+        while (low < high) {
+            size_t middle = (low + high) / 2;
+
+            if (client->below[middle] < weight)
+                low = middle + 1;
+            else
+                high = middle;
+        }
+        fprintf(client->out, "GET %08zu\r\n", client->keys[low]);
+        expect_reply(client, '$', arguments[1] + 2);
+    }
     return NULL;
 }
 
@@ -104,25 +198,38 @@ static void start(void *(*run)(void *), void *argument)
 
 int main(int argc, char **argv)
 {
-    size_t first = argc > 2 ? strtoul(argv[2], NULL, 10) : 0;
-    size_t second = argc > 3 ? strtoul(argv[3], NULL, 10) : 0;
-    size_t ratio = argc > 4 ? strtoul(argv[4], NULL, 10) : 0;
+    void *(*run)(void *) = contend;
+    void *state = NULL;
+    size_t threads = 1;
     char line[64];
 
-    if (second && second <= first && ratio && ratio <= PAGE_WORDS &&
-        strcmp(argv[1], "chase") == 0) {
-        random_words = PAGE_WORDS / ratio;
-        start(chase, build_cycle(first * MIB_PAGES, second * MIB_PAGES));
-    } else if (first && strcmp(argv[1], "locks") == 0) {
-        while (first--)
-            start(contend, NULL);
+    for (int i = 2; i < argc && i < 6; i++)
+        arguments[i - 2] = strtoul(argv[i], NULL, 10);
+
+    bool complete = argc == 6 && arguments[0] && arguments[1] && arguments[2];
+
+    if (complete && arguments[1] <= arguments[0] && strcmp(argv[1], "chase") == 0) {
+        run = chase;
+        state = build_cycles(arguments[0] * MIB_PAGES, arguments[1] * MIB_PAGES, arguments[2]);
+    } else if (complete && arguments[1] <= MAX_VALUE_BYTES && strcmp(argv[1], "redis") == 0) {
+        run = ask_redis;
+        state = fill_redis(arguments[0], arguments[1], arguments[2], arguments[3]);
+    } else if (argc == 3 && strcmp(argv[1], "locks") == 0) {
+        threads = arguments[0];
     } else {
-        fputs("usage: linux_load chase MIB HOT_MIB N | locks THREADS\n", stderr);
+        fputs("usage: linux_load chase MIB HOT_MIB N STAY | redis KEYS BYTES N SKEW | locks "
+              "THREADS\n",
+              stderr);
         return EXIT_FAILURE;
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
     puts("ready");
-    while (fgets(line, sizeof(line), stdin))
+    while (fgets(line, sizeof(line), stdin)) {
         printf("samples %lu\n", samples);
+        if (threads)
+            phase = strtoul(line, NULL, 10);
+        for (; threads; threads--)
+            start(run, state);
+    }
     return EXIT_SUCCESS;
 }

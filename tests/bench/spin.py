@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import Vm, Vmm
 from harness.aging import stats
 from harness.bench import Table, alternate, need_linux_host
-from harness.linux_load import boot_load, load_program, samples_per_second
+from harness.linux_load import boot_load, load_args, load_program, samples_per_second
 from harness.plot import add_plot_option, save_plot
 from lab.host import Lab
 
@@ -52,7 +52,8 @@ def main() -> None:
         contenders = {}
         for factor in (1, 2):
             for mode in MODES:
-                vm = boot_load(vmm, f"locks {2 * len(cpus)}", "--cpus", factor * len(cpus),
+                vm = boot_load(vmm, load_args(f"locks {2 * len(cpus)}"),
+                               "--cpus", factor * len(cpus),
                                "--cpu-mode", mode)
                 vm.control("pause")
                 contenders[f"{factor}x, {mode}"] = turn(vm, cpus, args.duration)

@@ -82,6 +82,12 @@ def cgroup_of(pid: int) -> Path:
     return CGROUPS / Path(f"/proc/{pid}/cgroup").read_text().split("0::/")[1].strip()
 
 
+def counters(path: Path) -> dict[str, int]:
+    """Of a file such as /proc/vmstat, /proc/meminfo or memory.stat."""
+    lines = re.findall(r"^(\w+):?\s+(\d+)", path.read_text(), re.MULTILINE)
+    return {key: int(value) for key, value in lines}
+
+
 @contextlib.contextmanager
 def host_setting(path: str, value: str, afterwards: str) -> Iterator[None]:
     assert IN_LAB, "only the lab's host-wide settings may change"

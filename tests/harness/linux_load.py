@@ -13,7 +13,8 @@ from .vm import Vm, Vmm
 
 def guest_program(source: Path) -> Path:
     return cached(f"guest-{source.stem}-{ARCH}", source.read_bytes(), lambda folder: debian.run(
-        "cc", "-D_GNU_SOURCE", "-O2", "-static", "-s", "-o", folder / "main", source)) / "main"
+        "cc", "-D_GNU_SOURCE", "-O2", "-static", "-s", "-o", folder / "main", source,
+        "-lm")) / "main"
 
 
 def load_program() -> Path:
@@ -21,23 +22,28 @@ def load_program() -> Path:
     return guest_program(CHECKOUT / "tests/bench/linux_load.c")
 
 
-def boot_load(vmm: Vmm, words: str, *args: object) -> Vm:
-    """Returns once the load runs. The guest's shell expands `words`."""
-    vm = vmm.run(*linux_args(f"chmod +x /load; /load {words}", files={"load": load_program()}),
-                 *args)
+def load_args(words: str, before: str = "", programs: Sequence[str] = ()) -> list[str]:
+    """Call it once before entering the lab, too. The guest's shell expands `words`."""
+    return linux_args(f"{before}chmod +x /load; /load {words}", programs=programs,
+                      files={"load": load_program()})
+
+
+def boot_load(vmm: Vmm, load: Sequence[str], *args: object) -> Vm:
+    """Returns once the load is ready."""
+    vm = vmm.run(*load, *args)
     vm.expect("ready\n|failed with")
     assert "failed with" not in vm.stdout, vm.report()
     return vm
 
 
-def samples_per_second(vms: Sequence[Vm], seconds: float) -> float:
-    """Of all the guests together, timed by the host."""
-    def read() -> tuple[int, float]:
-        for vm in vms:
-            vm.send("\n")
-        return sum(int(vm.expect(r"samples (\d+)\n")[1]) for vm in vms), time.monotonic()
+def samples_per_second(vms: Sequence[Vm], seconds: float, phases: Sequence[int] = ()) -> float:
+    """Of all the guests together, timed by the host from before they are first asked."""
+    def read() -> int:
+        for vm, phase in zip(vms, phases or [0] * len(vms)):
+            vm.send(f"{phase}\n")
+        return sum(int(vm.expect(r"samples (\d+)\n")[1]) for vm in vms)
 
-    before, start = read()
-    time.sleep(seconds)
-    after, end = read()
-    return (after - before) / (end - start)
+    start = time.monotonic()
+    before = read()
+    time.sleep(max(0, start + seconds - time.monotonic()))
+    return (read() - before) / (time.monotonic() - start)

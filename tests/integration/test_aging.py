@@ -103,7 +103,8 @@ def test_reclaim_takes_the_coldest_first(vmm, tmp_path):
     ask(vm, "p")
     ask(vm, "p")
     now = stats(vm)
-    assert now["evicted_bytes"] >= 2.8 * MIB and now["refaults"] < 20
+    # Of the guest's own huge page, most is zeros, which are dropped and not evicted.
+    assert now["resident_bytes"] <= 11.2 * MIB and now["evicted_bytes"] and now["refaults"] < 20
     assert vm.json("reclaim")["reclaimed_bytes"] >= 4.75 * MIB
     ask(vm, "v")
 

@@ -62,7 +62,8 @@ def test_a_guest_larger_than_its_limit_runs_without_swap(vmm):
 
 @pytest.mark.lab_latest
 def test_mglru_finds_the_working_set_and_swaps_out_the_rest(swap, vmm):
-    vm = run_workload(vmm, "--kernel-aging", "--reclaim-after", "1s", size=24, hot=4)
+    vm = run_workload(vmm, "--kernel-aging", "--reclaim-after", "1s", "--memory-backend", "memfd",
+                      size=24, hot=4)
     cgroup = cgroup_of(vm.pid)
     wait_until(lambda: number(cgroup, "memory.swap.current") >= 18 * MIB, what="swapping")
     settle(vm, "working_set_bytes", 3.5 * MIB, 6 * MIB)
@@ -72,7 +73,8 @@ def test_mglru_finds_the_working_set_and_swaps_out_the_rest(swap, vmm):
 
 
 def test_saving_makes_no_page_hot_to_the_kernel(vmm):
-    vm = run_workload(vmm, "--kernel-aging", "--aging", "500ms", size=24, hot=2, keys=",rest=20ms")
+    vm = run_workload(vmm, "--kernel-aging", "--aging", "500ms", size=24, hot=2,
+                      keys=",cluster=1,rest=20ms")
     settle(vm, "working_set_bytes", 0, 8 * MIB)
     for pause in ([], ["--pause"]):
         with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:

@@ -48,8 +48,8 @@ def test_containers_with_the_same_pid_each_age_their_own_cgroup(vmm):
         enter = ["unshare", "--pid", "--kill-child", "sh", "-ec",
                  f'echo 0 >{home}/cgroup.procs; exec unshare --cgroup --mount-proc "$@"', "sh",
                  "sh", "-ec", f'umount {CGROUPS}; mount -t cgroup2 none {CGROUPS}; exec "$@"', "sh"]
-        vms[hot] = run_workload(vmm, "--kernel-aging", "--aging", "500ms", size=8, hot=hot,
-                                prefix=enter)
+        vms[hot] = run_workload(vmm, "--kernel-aging", "--aging", "500ms", "--memory-backend",
+                                "memfd", size=8, hot=hot, prefix=enter)
         assert [child.name for child in home.iterdir() if child.is_dir()] == ["libvmm-1"]
     # Only the second's guest is large enough for its figure, and only the first's small enough.
     settle(vms[8], "working_set_bytes", 7 * MIB)

@@ -43,7 +43,7 @@ static void every_choice_fits_and_no_refusal_blames_what_was_not_asked_for(void 
 {
     for (unsigned i = 0; i < 16U << ABILITIES; i++) {
         struct pager_features host = {
-            .minor = true, .poison = true, .write_protect = i & 1, .rwp = i & 2};
+            .minor = true, .poison = true, .write_protect = i & 1, .move = i & 2, .rwp = i & 2};
         enum vmm_backend backend = i >> 2 & 3;
         unsigned needs = i >> 4;
         enum pager_backing chosen;

@@ -5,6 +5,7 @@
 #include "vmm/aging/ages.h"
 #include "vmm/aging/backoff.h"
 #include "vmm/aging/mglru.h"
+#include "vmm/aging/need.h"
 #include "vmm/base/bitmap.h"
 #include "vmm/base/util.h"
 
@@ -121,6 +122,22 @@ static void backing_off_follows_refaults(void **state UNUSED)
     assert_int_equal(backoff.level, 0);
 }
 
+static int percent_of_pressure(uint64_t total, uint64_t free, uint64_t available, double stall)
+{
+    return (int)(need_judge(&(struct supply){total, free, available, stall}).pressure * 100 + 0.5);
+}
+
+static void pressure_follows_what_is_left_and_stalls(void **state UNUSED)
+{
+    assert_int_equal(percent_of_pressure(40 * GIB, GIB, 9 * GIB, 0), 0);
+    assert_int_equal(percent_of_pressure(40 * GIB, GIB, 5 * GIB, 0), 50);
+    assert_int_equal(percent_of_pressure(40 * GIB, GIB, 2 * GIB, 0), 100);
+    assert_int_equal(percent_of_pressure(1024 * GIB, GIB, 17 * GIB, 0), 0);
+    /* The page cache is thrashing; or someone else is at a limit, with plenty free. */
+    assert_int_equal(percent_of_pressure(40 * GIB, GIB, 20 * GIB, 0.2), 100);
+    assert_int_equal(percent_of_pressure(40 * GIB, 20 * GIB, 20 * GIB, 0.2), 0);
+}
+
 static void generations_are_read_for_every_node(void **state UNUSED)
 {
     char listing[] = "memcg     1 /\n node     0\n          3        900         70         80\n"
@@ -147,6 +164,7 @@ int main(void)
         cmocka_unit_test(the_working_set_is_followed_at_little_cost),
         cmocka_unit_test(pages_age_only_as_the_guest_progresses),
         cmocka_unit_test(backing_off_follows_refaults),
+        cmocka_unit_test(pressure_follows_what_is_left_and_stalls),
         cmocka_unit_test(generations_are_read_for_every_node),
     };
 

@@ -173,9 +173,9 @@ static void *write_pages(void *opaque)
     return NULL;
 }
 
-static void writes_that_race_eviction_survive(void **state UNUSED)
+static void race_eviction(enum pager_backing backing)
 {
-    struct bench *bench = bench_create(PAGER_MEMFD, 0);
+    struct bench *bench = bench_create(backing, 0);
     struct writer writers[WRITERS];
     struct vmm_error error;
     int ret = 0;
@@ -197,6 +197,16 @@ static void writes_that_race_eviction_survive(void **state UNUSED)
     assert_int_equal(bench->wrong, 0);
     assert_intact(bench);
     bench_destroy(bench);
+}
+
+static void writes_that_race_eviction_survive(void **state UNUSED)
+{
+    struct pager_features has = {0};
+
+    race_eviction(PAGER_MEMFD);
+    pager_probe(-1, &has, NULL);
+    if (has.move)
+        race_eviction(has.rwp ? PAGER_ANON_WATCHED : PAGER_ANON_ASIDE);
 }
 
 static void only_idle_pages_are_evicted(void **state UNUSED)

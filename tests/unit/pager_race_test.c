@@ -181,6 +181,13 @@ static void run_ager(void *opaque)
     for (int i = 0; (i < STEPS && race->busy_vcpus) || count_refaults(rig) < wanted_refaults; i++) {
         uint64_t evicted, first, count = pick_range(actor, &first);
 
+        /* Whole blocks go, return and are mended as one. */
+        if (watching && rig->layout.huge && !below(actor, 4)) {
+            count = rig->layout.huge_pages;
+            first = below(actor, RIG_BLOCKS) * count;
+            if (below(actor, 2))
+                pager_mend(rig->pager, first);
+        }
         rig->store_full = !below(actor, 10);
         int ret = watching && below(actor, 2) ? pager_watch_arm(rig->pager, first, count, NULL)
                                               : rig_evict(rig, first, count, &evicted);
@@ -422,11 +429,15 @@ static void huge_anonymous_memory(void **state UNUSED)
 
 static void small_anonymous_memory(void **state UNUSED)
 {
-    struct pager_features has;
-
     run_seeds(PAGER_ANON, false);
-    if (!pager_probe(-1, &has, NULL) && has.rwp)
-        run_seeds(PAGER_ANON_WATCHED, false);
+}
+
+static void aged_anonymous_memory(void **state UNUSED)
+{
+    struct pager_features has = {0};
+
+    pager_probe(-1, &has, NULL);
+    run_seeds(has.rwp ? PAGER_ANON_WATCHED : PAGER_ANON_ASIDE, false);
 }
 
 static void shared_memory(void **state UNUSED)
@@ -445,6 +456,7 @@ int main(void)
         cmocka_unit_test(a_write_meets_a_capture_and_an_eviction_and_that_meets_a_fault),
         cmocka_unit_test(huge_anonymous_memory),
         cmocka_unit_test(small_anonymous_memory),
+        cmocka_unit_test(aged_anonymous_memory),
         cmocka_unit_test(shared_memory),
         cmocka_unit_test(shared_memory_with_minor_faults),
     };

@@ -8,6 +8,7 @@
 #include "tests/unit/paging.h"
 #include "tests/unit/unit.h"
 #include "uffd/kernel.h"
+#include "vmm/aging/wake.h"
 #include "vmm/base/bitmap.h"
 #include "vmm/base/util.h"
 
@@ -234,7 +235,8 @@ static void check_watching(enum pager_backing backing)
     assert_ok(pager_watch_start(rig->pager, &error));
     for (uint64_t page = 0; page < pages; page++)
         rig_poke(rig, page, page);
-    assert_ok(pager_watch_arm(rig->pager, 0, pages, &error));
+    for (uint64_t page = 0; page < pages; page += 64)
+        assert_ok(pager_watch_arm(rig->pager, page, min_u64(64, pages - page), &error));
     for (uint64_t page = 0; page < pages; page += 7)
         assert_int_equal(rig_peek(rig, page, 0), page);
     /* Neither kind of walk counts as an access. */
@@ -264,11 +266,106 @@ static void check_watching(enum pager_backing backing)
 
 static void watching_sees_exactly_the_touched_pages(void **state UNUSED)
 {
-    struct pager_features has;
+    struct pager_features has = {0};
 
     check_watching(PAGER_MEMFD);
-    if (!pager_probe(-1, &has, NULL) && has.rwp)
+    pager_probe(-1, &has, NULL);
+    if (has.move)
+        check_watching(PAGER_ANON_ASIDE);
+    if (has.rwp)
         check_watching(PAGER_ANON_WATCHED);
+}
+
+static uint64_t count_accessed(const struct rig *rig, uint64_t first, uint64_t count)
+{
+    uint64_t *accessed = bitmap_new(rig->layout.pages), found;
+    struct vmm_error error;
+
+    assert_ok(pager_watch_scan(rig->pager, first, count, accessed, &error));
+    found = bitmap_count(accessed, first, first + count);
+    free(accessed);
+    return found;
+}
+
+static void a_huge_page_is_watched_as_one_and_mended(void **state UNUSED)
+{
+    struct pager_features has = {0};
+
+    pager_probe(-1, &has, NULL);
+
+    struct rig *rig = rig_create(
+        (struct pager_config){.backing = has.rwp ? PAGER_ANON_WATCHED : PAGER_ANON_ASIDE});
+    uint64_t pages = rig->layout.huge_pages, bytes = pages * rig->layout.page_bytes, evicted;
+    struct vmm_error error;
+
+    assert_ok(pager_watch_start(rig->pager, &error));
+    for (uint64_t page = 0; page < pages; page++)
+        rig_poke(rig, page, page);
+    assert_true(pager_mend(rig->pager, 0));
+    for (int round = 0; round < 2; round++) {
+        assert_ok(pager_watch_arm(rig->pager, 0, pages, &error));
+        assert_ok(walk_copy(rig->pager, 9, 3, rig->stored, &error));
+        assert_ok(pager_capture_begin(rig->pager, NULL, &rig->sink, &error));
+        assert_ok(rig_flush(rig, 0, rig->layout.pages, &error));
+        assert_ok(pager_capture_end(rig->pager, &error));
+        assert_int_equal(count_accessed(rig, 0, pages), 0);
+        assert_int_equal(pager_huge_bytes(rig->pager), bytes);
+        assert_int_equal(rig_peek(rig, 77, 0), 77);
+        assert_int_equal(count_accessed(rig, 0, pages), pages);
+        assert_true(pager_is_huge(rig->pager, 0));
+
+        /* Page 0 is zeros, and leaves a hole. */
+        assert_ok(pager_watch_arm(rig->pager, 0, pages, &error));
+        assert_ok(rig_evict(rig, 0, 100, &evicted));
+        assert_int_equal(pager_resident_bytes(rig->pager), bytes - 100 * rig->layout.page_bytes);
+        assert_int_equal(pager_huge_bytes(rig->pager), 0);
+        assert_true(pager_mend(rig->pager, 0));
+        assert_int_equal(stats_of(rig).evicted_pages + stats_of(rig).refaults, 0);
+    }
+    /* What leaves in one piece comes back after a few faults. */
+    assert_ok(rig_evict(rig, 0, pages, &evicted));
+    for (uint64_t step = 0; step < pages; step++)
+        assert_int_equal(rig_peek(rig, step * 37 % pages, 0), step * 37 % pages);
+    assert_in_range(stats_of(rig).refaults, 2, 12);
+    rig_destroy(rig);
+}
+
+static void count_rousing(void *opaque)
+{
+    ++*(unsigned *)opaque;
+}
+
+static void a_waking_brings_back_what_the_last_one_needed(void **state UNUSED)
+{
+    struct rig *rig = rig_create((struct pager_config){.backing = PAGER_MEMFD});
+    uint64_t pages = rig->layout.pages, needed = 0, evicted;
+    unsigned rousings = 0;
+    struct wake *wake = wake_create(&rig->layout, count_rousing, &rousings);
+
+    assert_non_null(wake);
+    for (uint64_t page = 0; page < pages; page++)
+        rig_poke(rig, page, page + 1);
+    assert_ok(rig_evict(rig, 0, pages, &evicted));
+    wake_note_refault(wake, 1, 1); /* of a busy guest */
+    wake_note_sleep(wake);
+    for (uint64_t page = 0; page < pages; page += 50, needed++)
+        wake_note_refault(wake, page, 1);
+    assert_int_equal(rousings, 1);
+
+    wake_note_sleep(wake);
+    wake_note_refault(wake, 50, 1);
+    assert_int_equal(rousings, 2);
+    wake_recall(wake, rig->pager);
+    assert_int_equal(stats_of(rig).evicted_pages, pages - needed);
+    for (uint64_t page = 0; page < pages; page += 50)
+        assert_int_equal(rig_peek(rig, page, 0), page + 1);
+    assert_int_equal(stats_of(rig).refaults, 0);
+
+    assert_ok(rig_evict(rig, 0, pages, &evicted));
+    wake_recall(wake, rig->pager);
+    assert_int_equal(stats_of(rig).evicted_pages, pages);
+    free(wake);
+    rig_destroy(rig);
 }
 
 static void a_mapped_file_discards_to_zeros_and_cannot_be_captured(void **state UNUSED)
@@ -344,6 +441,8 @@ int main(void)
         cmocka_unit_test(a_partial_move_is_finished_by_copying),
         cmocka_unit_test(a_failing_sink_spares_the_guest_and_the_next_capture),
         cmocka_unit_test(watching_sees_exactly_the_touched_pages),
+        cmocka_unit_test(a_huge_page_is_watched_as_one_and_mended),
+        cmocka_unit_test(a_waking_brings_back_what_the_last_one_needed),
         cmocka_unit_test(a_mapped_file_discards_to_zeros_and_cannot_be_captured),
         cmocka_unit_test(an_outside_handler_gets_the_faults),
     };

@@ -7,9 +7,11 @@
 #include "vmm/aging/aging.h"
 #include "vmm/aging/kernel.h"
 #include "vmm/aging/limit.h"
+#include "vmm/aging/need.h"
 #include "vmm/aging/pages.h"
 #include "vmm/aging/store.h"
 #include "vmm/base/util.h"
+#include "vmm/core/vcpu.h"
 
 #define DEFAULT_PERIOD_MS UINT64_C(5000)
 #define MAX_DURATION_MS   (UINT64_C(30) * 24 * 3600 * 1000)
@@ -18,8 +20,12 @@
 #define KERNEL_PASSES 2
 /* Otherwise, the passes for which a page stays in the working set. */
 #define WINDOW_PASSES 2
+/* When reclaiming by need: the period for each so much memory, and the passes in the window. */
+#define NEED_PERIOD_MS     UINT64_C(500)
+#define NEED_PERIOD_BYTES  (2 * GIB)
+#define NEED_WINDOW_PASSES 4
+#define EVICTION_LOG_MS    10000
 /* How soon to look again when the guest is not running. */
-#define EVICTION_LOG_MS  10000
 #define MIN_RETRY_MS     UINT64_C(20)
 #define MAX_RETRY_MS     UINT64_C(500)
 #define HEADROOM_POLL_MS 50
@@ -43,7 +49,8 @@ struct ager {
     struct cgroup cgroup;
     struct cold_store_settings store;
     struct thread thread;
-    _Atomic uint64_t passes, pass_ns;
+    _Atomic uint64_t passes, pass_ns, passed_ns;
+    atomic_int thread_id;
 
     /* The thread's, once it runs. Aging by page is set up when the machine has its memory. */
     struct aging_method *method;
@@ -51,10 +58,20 @@ struct ager {
     /* Never held across a method's work. */
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    bool held;
+    bool held, roused;
     struct request *request;
     struct vmm_error failure; /* what ended aging; written by the thread alone */
 };
+
+static bool reclaims_by_need(const struct vmm_config *config)
+{
+    return config->flags & VMM_CONFIG_RECLAIM_AUTO;
+}
+
+static bool evicts(const struct vmm_config *config)
+{
+    return config->reclaim_after_ms || reclaims_by_need(config);
+}
 
 static int ensure_method(struct ager *ager, struct vmm_error *err)
 {
@@ -62,13 +79,20 @@ static int ensure_method(struct ager *ager, struct vmm_error *err)
         return error_copy(err, &ager->failure);
     if (ager->method)
         return 0;
-    return page_aging_create(machine_memory(ager->machine), &ager->settings, &ager->store,
-                             &ager->method, err);
+
+    struct guest_memory *memory = machine_memory(ager->machine);
+    struct aging_settings *settings = &ager->settings;
+
+    if (!settings->window_ms) {
+        settings->period_ms = NEED_PERIOD_MS * div_round_up(memory->size_bytes, NEED_PERIOD_BYTES);
+        settings->window_ms = NEED_WINDOW_PASSES * settings->period_ms;
+    }
+    return page_aging_create(memory, settings, &ager->store, &ager->method, err);
 }
 
 static bool keeps_headroom(const struct ager *ager)
 {
-    return ager->keeper.limit_bytes && ager->keeper.ages && ager->settings.reclaim_after_ms;
+    return ager->keeper.limit_bytes && ager->keeper.ages && evicts(machine_config(ager->machine));
 }
 
 /* Makes room for request->bytes more. Fails if it could not evict enough. */
@@ -95,8 +119,10 @@ static uint64_t run_pass(struct ager *ager)
 
     if (machine_is_running(ager->machine))
         ret = ensure_method(ager, &error);
-    if (!ret)
+    if (!ret) {
+        ager->passed_ns = start_ns;
         ret = ager->method->age(ager->method, &error);
+    }
     if (!ret) {
         ager->pass_ns += monotonic_ns() - start_ns;
         ager->passes++;
@@ -147,13 +173,48 @@ static void log_evictions(struct ager *ager, uint64_t *told_bytes, uint64_t *qui
         *told_bytes = bytes;
 }
 
+static uint64_t guest_cpu_ns(struct machine *machine)
+{
+    uint64_t total_ns = 0;
+
+    for (unsigned i = 0; machine_vcpu(machine, i); i++)
+        total_ns += thread_cpu_ns(&machine_vcpu(machine, i)->thread);
+    return total_ns;
+}
+
+/* Returns when it is next due. Until the guest has arrived, whatever brings it makes room itself.
+ */
+static uint64_t poll_memory(struct ager *ager)
+{
+    uint64_t due_ns = deadline_after_ms(HEADROOM_POLL_MS);
+    bool live = !machine_require_live(ager->machine, NULL);
+
+    if (keeps_headroom(ager) && (live || machine_state(ager->machine) == VMM_STATE_HANDED_OVER))
+        keep_headroom(ager, &(struct request){0});
+    if (!ager->settings.need || !live || ensure_method(ager, NULL))
+        return due_ns;
+    return min_u64(ager->method->tend(ager->method, guest_cpu_ns(ager->machine)),
+                   keeps_headroom(ager) ? due_ns : DEADLINE_NEVER);
+}
+
+static void rouse(void *opaque)
+{
+    struct ager *ager = opaque;
+
+    pthread_mutex_lock(&ager->lock);
+    ager->roused = true;
+    pthread_cond_broadcast(&ager->changed);
+    pthread_mutex_unlock(&ager->lock);
+}
+
 static void ager_main(void *opaque)
 {
     struct ager *ager = opaque;
     uint64_t due_ns = ager->settings.period_ms ? 0 : DEADLINE_NEVER;
-    uint64_t poll_ns = keeps_headroom(ager) ? 0 : DEADLINE_NEVER;
+    uint64_t poll_ns = keeps_headroom(ager) || ager->settings.need ? 0 : DEADLINE_NEVER;
     uint64_t told_bytes = 0, quiet_until_ns = 0;
 
+    ager->thread_id = gettid();
     pthread_mutex_lock(&ager->lock);
     while (!ager->gauges.stopping || ager->request) {
         struct request *request = ager->request;
@@ -165,13 +226,11 @@ static void ager_main(void *opaque)
             request->done = true;
             ager->request = NULL;
             pthread_cond_broadcast(&ager->changed);
-        } else if (monotonic_ns() >= poll_ns) {
+        } else if (ager->roused ||
+                   (monotonic_ns() >= poll_ns && (ager->held || poll_ns <= due_ns))) {
+            ager->roused = false;
             pthread_mutex_unlock(&ager->lock);
-            /* Until the guest has arrived, whatever brings it makes room itself. */
-            if (!machine_require_live(ager->machine, NULL) ||
-                machine_state(ager->machine) == VMM_STATE_HANDED_OVER)
-                keep_headroom(ager, &(struct request){0});
-            poll_ns = deadline_after_ms(HEADROOM_POLL_MS);
+            poll_ns = poll_memory(ager);
             pthread_mutex_lock(&ager->lock);
         } else if (ager->held || monotonic_ns() < due_ns) {
             cond_wait_until(&ager->changed, &ager->lock,
@@ -266,7 +325,7 @@ static int prepare_pages(struct ager *ager, struct vmm_error *err)
     int ret = machine_require(ager->machine, CAN_WATCH | CAN_EVICT, err);
 
     ager->store.limit_bytes = config->cold_store_limit_bytes;
-    if (ret || (!config->reclaim_after_ms && !config->cold_store))
+    if (ret || (!evicts(config) && !config->cold_store))
         return ret;
     ager->store.fd = cold_store_open(folder, err);
     if (ager->store.fd < 0)
@@ -281,14 +340,19 @@ static void plan(struct ager *ager, const struct vmm_config *config)
     struct aging_settings *settings = &ager->settings;
     uint64_t reclaim_ms = config->reclaim_after_ms, period_ms = config->aging_period_ms;
 
-    if (!period_ms && !reclaim_ms && (config->kernel_aging || config->cold_store))
+    if (!period_ms && !evicts(config) && (config->kernel_aging || config->cold_store))
         period_ms = DEFAULT_PERIOD_MS;
     settings->window_ms = period_ms ? WINDOW_PASSES * period_ms : reclaim_ms;
     /* The kernel's oldest generation has been idle for two passes, and it keeps no older one. */
     if (config->kernel_aging)
         period_ms = max_u64(period_ms, div_round_up(reclaim_ms, KERNEL_PASSES));
     settings->period_ms = period_ms ? period_ms : div_round_up(reclaim_ms, PAGE_PASSES);
+    /* Until the size of memory is known. */
+    if (!settings->period_ms && reclaims_by_need(config))
+        settings->period_ms = NEED_PERIOD_MS;
     settings->reclaim_after_ms = reclaim_ms;
+    settings->rouse = rouse;
+    settings->opaque = ager;
     settings->log = machine_log(ager->machine);
     settings->gauges = &ager->gauges;
     ager->keeper.ages = settings->period_ms && !config->kernel_aging;
@@ -304,6 +368,10 @@ static int prepare(struct ager *ager, const struct vmm_config *config, struct vm
         return error_set(
             err, EINVAL,
             "the kernel's aging reclaims to swap, not to a cold store; choose one or the other");
+    if (config->kernel_aging && reclaims_by_need(config))
+        return error_set(err, EINVAL,
+                         "the kernel reclaims by need already; leave out --kernel-aging or "
+                         "--reclaim auto");
     plan(ager, config);
     if (ager->keeper.ages)
         ret = prepare_pages(ager, err);
@@ -311,6 +379,8 @@ static int prepare(struct ager *ager, const struct vmm_config *config, struct vm
         ret = cgroup_enter(&ager->cgroup, config->memory_limit_bytes, err);
     if (!ret && keeps_headroom(ager))
         ret = cgroup_throttle(&ager->cgroup, limit_throttle_bytes(config->memory_limit_bytes), err);
+    if (!ret && reclaims_by_need(config))
+        ret = need_create(&ager->settings.need, err);
     if (!ret && !ager->keeper.ages)
         ret = kernel_aging_create(&ager->cgroup, &ager->settings, &ager->method, err);
     return ret;
@@ -323,7 +393,7 @@ int ager_create(struct machine *machine, struct ager **out, struct vmm_error *er
     int ret;
 
     *out = NULL;
-    if (!config->aging_period_ms && !config->reclaim_after_ms && !config->kernel_aging &&
+    if (!config->aging_period_ms && !evicts(config) && !config->kernel_aging &&
         !config->cold_store && !config->memory_limit_bytes)
         return 0;
     ager = calloc(1, sizeof(*ager));
@@ -378,6 +448,7 @@ void ager_destroy(struct ager *ager)
         ager->method->destroy(ager->method);
     close_fd(&ager->store.fd);
     cgroup_leave(&ager->cgroup);
+    free(ager->settings.need);
     free(ager);
 }
 
@@ -398,9 +469,13 @@ void ager_get_stats(struct ager *ager, struct ager_stats *stats)
         return;
     stats->known = ager->gauges.known;
     stats->working_set_bytes = stats->known ? ager->gauges.working_set_bytes : 0;
+    uint64_t measured_ns = min_u64(ager->passed_ns, ager->gauges.looked_ns);
+
+    stats->working_set_age_ms = stats->known ? (monotonic_ns() - measured_ns) / NS_PER_MS : 0;
     stats->cold_store_bytes = ager->gauges.cold_store_bytes;
     stats->passes = ager->passes;
     stats->pass_ns = ager->pass_ns;
+    stats->thread_id = ager->thread_id;
 }
 
 int ager_get_heat(struct ager *ager, struct vmm_heat_cell *cells, size_t count,

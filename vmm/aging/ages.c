@@ -36,6 +36,16 @@ static bool coprime(uint64_t a, uint64_t b)
     return a == 1;
 }
 
+/* The golden ratio. */
+uint64_t ages_stride(uint64_t count)
+{
+    uint64_t stride = count * 618 / 1000;
+
+    while (!coprime(stride, count))
+        stride++;
+    return stride;
+}
+
 int ages_init(struct ages *ages, uint64_t pages, uint64_t period_ns, uint32_t window, uint64_t *hot,
               struct vmm_error *err)
 {
@@ -51,9 +61,7 @@ int ages_init(struct ages *ages, uint64_t pages, uint64_t period_ns, uint32_t wi
     }
     if (pages % AGES_WORD_PAGES)
         ages->words[words - 1].settled = ~word_mask(0, pages % AGES_WORD_PAGES);
-    /* Steps of the golden ratio spread any stretch of the walk evenly, and visit every group. */
-    for (ages->stride = groups * 618 / 1000; !coprime(ages->stride, groups);)
-        ages->stride++;
+    ages->stride = ages_stride(groups);
     return 0;
 }
 
@@ -107,14 +115,16 @@ void ages_begin(struct ages *ages)
         choose_sample(ages);
 }
 
-static uint64_t hot_of(const struct ages *ages, uint64_t index)
-{
-    return __atomic_load_n(&ages->hot[index], __ATOMIC_RELAXED);
-}
-
 static void set_hot(struct ages *ages, uint64_t index, uint64_t hot)
 {
     __atomic_store_n(&ages->hot[index], hot, __ATOMIC_RELAXED);
+}
+
+void ages_assume(struct ages *ages, uint64_t index, uint64_t used)
+{
+    for_each_bit(bit, used) ages->seen[index * AGES_WORD_PAGES + bit] = ages->now;
+    ages->words[index] = (struct ages_word){0};
+    set_hot(ages, index, used);
 }
 
 void ages_adopt(struct ages *ages, uint64_t index, uint64_t pages, uint32_t idle_passes)
@@ -122,14 +132,14 @@ void ages_adopt(struct ages *ages, uint64_t index, uint64_t pages, uint32_t idle
     for_each_bit(bit, pages) ages->seen[index * AGES_WORD_PAGES + bit] = ages->now - idle_passes;
     ages->words[index].armed |= pages;
     ages->words[index].settled &= ~pages;
-    set_hot(ages, index, hot_of(ages, index) & ~pages);
+    set_hot(ages, index, ages_hot(ages, index) & ~pages);
 }
 
 uint64_t ages_observe(struct ages *ages, uint64_t index, uint64_t accessed)
 {
     struct ages_word *word = &ages->words[index];
     uint32_t *seen = ages->seen + index * AGES_WORD_PAGES;
-    uint64_t hot = hot_of(ages, index), back = accessed & word->armed, cooled = 0;
+    uint64_t hot = ages_hot(ages, index), back = accessed & word->armed, cooled = 0;
 
     if (!accessed && !hot)
         return 0;
@@ -179,12 +189,10 @@ void ages_end(struct ages *ages, double progress)
 uint64_t ages_idle(const struct ages *ages, uint64_t index, uint32_t passes)
 {
     const uint32_t *seen = ages->seen + index * AGES_WORD_PAGES;
-    /* Idleness is known up to the last pass, which is the one before this. */
-    uint32_t next = ages->now + ages->lagging;
     uint64_t idle = 0;
 
     for_each_bit(bit, ~ages->words[index].settled) idle |=
-        (uint64_t)(!passes || next - seen[bit] > passes) << bit;
+        (uint64_t)ages_older(ages, seen[bit], passes) << bit;
     return idle;
 }
 
@@ -198,5 +206,5 @@ void ages_settle(struct ages *ages, uint64_t index, uint64_t tried, uint64_t kep
     word->armed &= ~gone;
     word->proven &= ~gone;
     word->sampled &= ~gone;
-    set_hot(ages, index, hot_of(ages, index) & ~gone);
+    set_hot(ages, index, ages_hot(ages, index) & ~gone);
 }

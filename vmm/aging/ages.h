@@ -49,6 +49,23 @@ int ages_init(struct ages *ages, uint64_t pages, uint64_t period_ns, uint32_t wi
               struct vmm_error *err);
 void ages_free(struct ages *ages);
 
+/* Steps of this length spread any stretch of a walk over `count` things evenly, and visit all. */
+uint64_t ages_stride(uint64_t count);
+
+static inline uint64_t ages_hot(const struct ages *ages, uint64_t word)
+{
+    return __atomic_load_n(&ages->hot[word], __ATOMIC_RELAXED);
+}
+
+/* Idleness is known up to the last pass, which is the one before this. */
+static inline bool ages_older(const struct ages *ages, uint32_t time, uint32_t passes)
+{
+    return !passes || ages->now + ages->lagging - time > passes;
+}
+
+/* For a word of a huge page that was accessed, and is not armed: `used` are taken to be why. */
+void ages_assume(struct ages *ages, uint64_t word, uint64_t used);
+
 /* Takes pages of a word that have come from another host, idle and armed. */
 void ages_adopt(struct ages *ages, uint64_t word, uint64_t pages, uint32_t idle_passes);
 

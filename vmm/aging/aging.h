@@ -13,10 +13,11 @@ struct ager;
 
 struct ager_stats {
     bool known; /* whether working_set_bytes is */
-    uint64_t working_set_bytes;
+    uint64_t working_set_bytes, working_set_age_ms;
     uint64_t cold_store_bytes;
     uint64_t passes;
     uint64_t pass_ns; /* spent in all of them, apart from eviction */
+    int thread_id;
 };
 
 /*

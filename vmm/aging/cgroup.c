@@ -15,7 +15,6 @@
 #include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
-#define MOUNT           "/sys/fs/cgroup"
 #define PREFIX          "libvmm-"
 #define SIDE_PATH_BYTES (PATH_MAX + CGROUP_NAME_BYTES)
 #define DELEGATE                                                                                   \
@@ -107,7 +106,7 @@ static const char *side_path(const struct cgroup *cgroup, char path[SIDE_PATH_BY
     return path;
 }
 
-static int find_origin(char *origin, struct vmm_error *err)
+int cgroup_find_own(char origin[PATH_MAX], struct vmm_error *err)
 {
     char text[PATH_MAX];
     struct statfs status;
@@ -116,18 +115,19 @@ static int find_origin(char *origin, struct vmm_error *err)
     read_text_file("/proc/self/cgroup", text + 1, sizeof(text) - 1);
     text[0] = '\n';
     line = strstr(text, "\n0::/");
-    if (!line || statfs(MOUNT, &status) < 0 || status.f_type != CGROUP2_SUPER_MAGIC)
+    if (!line || statfs(CGROUP_MOUNT, &status) < 0 || status.f_type != CGROUP2_SUPER_MAGIC)
         return error_set(err, ENOTSUP,
-                         "cgroup v2 is not mounted at " MOUNT
+                         "cgroup v2 is not mounted at " CGROUP_MOUNT
                          "; boot the host with the unified cgroup hierarchy");
     line += strlen("\n0::");
-    snprintf(origin, PATH_MAX, MOUNT "%.*s", line[1] == '\n' ? 0 : (int)strcspn(line, "\n"), line);
+    snprintf(origin, PATH_MAX, CGROUP_MOUNT "%.*s", line[1] == '\n' ? 0 : (int)strcspn(line, "\n"),
+             line);
     return 0;
 }
 
 int cgroup_find_place(struct cgroup_place *place, struct vmm_error *err)
 {
-    int ret = find_origin(place->origin, err);
+    int ret = cgroup_find_own(place->origin, err);
 
     if (ret)
         return ret;
@@ -140,7 +140,7 @@ int cgroup_find_place(struct cgroup_place *place, struct vmm_error *err)
     memcpy(place->parent, place->origin, sizeof(place->parent));
     /* Only the root may have both processes and children with controllers. */
     if (!place->root && count_children_in(place->origin, NULL) < 0) {
-        if (strcmp(place->origin, MOUNT) == 0)
+        if (strcmp(place->origin, CGROUP_MOUNT) == 0)
             return error_set(err, EBUSY,
                              "other processes share the container's top cgroup; move them to one "
                              "below it");

@@ -5,6 +5,7 @@
 
 #include "vmm/base/error.h"
 
+#define CGROUP_MOUNT      "/sys/fs/cgroup"
 #define CGROUP_NAME_BYTES 48
 
 /* Where a new cgroup would go. */
@@ -22,6 +23,9 @@ struct cgroup {
     int reclaim_fd, usage_fd, stat_fd; /* with `path`; opened before privileges can be dropped */
     bool enabled; /* the origin's memory controller is to be turned off again */
 };
+
+/* The folder of the cgroup that the process is in. */
+int cgroup_find_own(char origin[PATH_MAX], struct vmm_error *err);
 
 /* Changes nothing. Fails with what is missing and the remedy. */
 int cgroup_find_place(struct cgroup_place *place, struct vmm_error *err);

@@ -63,6 +63,7 @@ static int age(struct aging_method *method, struct vmm_error *err)
         for (unsigned i = 0; i < HOT_GENERATIONS; i++)
             hot_pages += aging->view.nodes[node].pages[i];
     aging->settings.gauges->working_set_bytes = hot_pages * host_page_bytes();
+    aging->settings.gauges->looked_ns = UINT64_MAX;
     aging->settings.gauges->known = true;
     return 0;
 }
@@ -143,7 +144,7 @@ int kernel_aging_create(const struct cgroup *cgroup, const struct aging_settings
     if (!aging)
         return error_no_memory(err);
     *aging = (struct kernel_aging){
-        .method = {age, trim, reclaim, destroy}, .settings = *settings, .cgroup = cgroup};
+        .method = {age, trim, reclaim, destroy, NULL}, .settings = *settings, .cgroup = cgroup};
     if (settings->period_ms && mglru_open(cgroup, &aging->mglru, &error)) {
         if (!settings->reclaim_after_ms) {
             destroy(&aging->method);

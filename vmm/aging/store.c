@@ -12,6 +12,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "vmm/aging/wake.h"
 #include "vmm/base/bitmap.h"
 #include "vmm/base/file.h"
 #include "vmm/base/host.h"
@@ -33,6 +34,7 @@ struct entry {
 
 struct cold_store {
     struct page_store interface;
+    struct wake *wake;
     int fd;
     size_t page_bytes, granule_bytes;
     uint64_t granules;
@@ -43,6 +45,7 @@ struct cold_store {
     atomic_bool touched; /* fetched from or freed since the last flush */
 
     pthread_mutex_t lock; /* for saving, and for the rest */
+    bool cached;          /* the last flush left it so */
     bool failed;          /* its disk has lost a write */
     uint64_t cursor;
     _Atomic uint64_t unflushed_bytes;
@@ -168,6 +171,8 @@ static int save(struct page_sink *sink, uint64_t first, uint64_t count, const ui
     pthread_mutex_lock(&store->lock);
     int ret = store->failed ? error_set(err, EIO, "the cold store's disk has failed") : 0;
 
+    uint64_t cursor = store->cursor;
+
     forget(&store->interface, first, count);
     for (uint64_t i = 0; !ret && i < count; i++)
         ret = save_page(store, first + i, data + i * store->page_bytes, err);
@@ -175,6 +180,7 @@ static int save(struct page_sink *sink, uint64_t first, uint64_t count, const ui
         ret = write_pending(store, err);
     if (ret) {
         store->pending_bytes = 0;
+        store->cursor = cursor;
         forget(&store->interface, first, count);
     }
     pthread_mutex_unlock(&store->lock);
@@ -203,6 +209,8 @@ static int fetch(struct page_source *source, struct page_fetch *request, struct 
     char buffer[MAX_PAGE_BYTES];
     int ret = 0;
 
+    if (store->wake && request->demand)
+        wake_note_refault(store->wake, request->first, request->count);
     for (uint64_t i = 0, end; !ret && i < request->count;) {
         uint64_t start = entries[i].granule, granules = 0;
 
@@ -257,9 +265,10 @@ static void punch_holes(struct cold_store *store)
     }
 }
 
-int cold_store_flush(struct cold_store *store, struct vmm_error *err)
+int cold_store_flush(struct cold_store *store, bool cached, struct vmm_error *err)
 {
-    if (!atomic_exchange(&store->touched, false) && !store->unflushed_bytes)
+    if (!atomic_exchange(&store->touched, false) && !store->unflushed_bytes &&
+        cached == store->cached)
         return 0;
 
     int ret = 0;
@@ -268,15 +277,16 @@ int cold_store_flush(struct cold_store *store, struct vmm_error *err)
     punch_holes(store);
     if (atomic_exchange(&store->unflushed_bytes, 0) && fdatasync(store->fd) < 0)
         ret = error_errno(err, "cannot write the cold store to its disk");
-    else
+    else if (!cached)
         posix_fadvise(store->fd, 0, 0, POSIX_FADV_DONTNEED);
+    store->cached = cached;
     store->failed |= ret != 0;
     pthread_mutex_unlock(&store->lock);
     return ret;
 }
 
 int cold_store_create(int fd, uint64_t pages, size_t page_bytes, uint64_t limit_bytes,
-                      struct cold_store **out, struct vmm_error *err)
+                      struct wake *wake, struct cold_store **out, struct vmm_error *err)
 {
     struct cold_store *store;
 
@@ -288,6 +298,7 @@ int cold_store_create(int fd, uint64_t pages, size_t page_bytes, uint64_t limit_
     store->interface.sink.save = save;
     store->interface.source.fetch = fetch;
     store->interface.forget = forget;
+    store->wake = wake;
     store->fd = fd;
     pthread_mutex_init(&store->lock, NULL);
     store->page_bytes = page_bytes;

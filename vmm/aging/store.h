@@ -12,6 +12,7 @@
 #define COLD_STORE_DEFAULT_FOLDER "/var/tmp"
 
 struct cold_store;
+struct wake;
 
 /* Makes the file, so that a bad folder shows before the guest boots. Returns it or an error. */
 int cold_store_open(const char *folder, struct vmm_error *err);
@@ -19,19 +20,22 @@ int cold_store_open(const char *folder, struct vmm_error *err);
 /* Whether the file is itself in memory, so that only compression saves any. */
 bool cold_store_in_memory(int fd);
 
-/* `fd` stays the caller's. The file never outgrows `limit_bytes`, unless that is 0. */
+/*
+ * `fd` stays the caller's. The file never outgrows `limit_bytes`, unless that is 0. `wake`, if
+ * given, hears of each refault.
+ */
 int cold_store_create(int fd, uint64_t pages, size_t page_bytes, uint64_t limit_bytes,
-                      struct cold_store **store, struct vmm_error *err);
+                      struct wake *wake, struct cold_store **store, struct vmm_error *err);
 void cold_store_destroy(struct cold_store *store);
 
 /* A save is all or nothing, and fails with -ENOSPC when the store is full. */
 struct page_store *cold_store_interface(struct cold_store *store);
 
 /*
- * Gives the host back the page cache and the disk blocks that the store no longer needs. After a
- * failure the cache may hold the only good copy of what was saved.
+ * Gives the host back the disk blocks that the store no longer needs, and unless it is to stay
+ * `cached` its page cache. After a failure the cache may hold the only good copy of what was saved.
  */
-int cold_store_flush(struct cold_store *store, struct vmm_error *err);
+int cold_store_flush(struct cold_store *store, bool cached, struct vmm_error *err);
 
 /* What has been saved since the last flush. */
 uint64_t cold_store_unflushed_bytes(const struct cold_store *store);

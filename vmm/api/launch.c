@@ -83,7 +83,7 @@ static void begin(struct launch *launch, struct monitor *monitor)
     for (size_t i = 0; i < config->net_count; i++)
         read_interface(json_array_get(interfaces, i), &launch->nets[i]);
     read_mmds(launch);
-    config->flags = VMM_CONFIG_CREATE_TAPS | VMM_CONFIG_CLAIM_LATE;
+    config->flags |= VMM_CONFIG_CREATE_TAPS | VMM_CONFIG_CLAIM_LATE;
     config->vsock_path = get_text(section(launch, "vsock"), "uds_path");
     settings_hold_vsock(monitor, NULL, NULL);
     if (text_is(section(launch, "machine-config"), "huge_pages", "2M"))

@@ -20,6 +20,7 @@ static const struct metric {
 } metrics[] = {
     {NULL, "memory_bytes", "memory_bytes", NULL, "Guest memory"},
     {NULL, "resident_bytes", "resident_bytes", NULL, "Guest memory in host RAM"},
+    {NULL, "huge_bytes", "huge_bytes", NULL, "Guest memory in huge pages"},
     {NULL, "working_set_bytes", "working_set_bytes", NULL, "Guest memory in recent use"},
     {NULL, "evicted_bytes", "evicted_bytes", NULL, "Guest memory that has been evicted"},
     {NULL, "absent_bytes", "absent_bytes", NULL, "Guest memory still with a source or a snapshot"},

@@ -147,6 +147,10 @@ json_t *stats_report(struct monitor *monitor, struct vmm_error *err)
     put_number(report, "resident_bytes", stats.resident_bytes);
     put_json(report, "working_set_bytes",
              stats.aging ? json_integer((json_int_t)stats.working_set_bytes) : json_null());
+    put_json(report, "working_set_age_ms",
+             stats.aging ? json_integer((json_int_t)stats.working_set_age_ms) : json_null());
+    put_json(report, "huge_bytes",
+             stats.huge_bytes < 0 ? json_null() : json_integer(stats.huge_bytes));
     put_number(report, "evicted_bytes", stats.evicted_bytes);
     put_number(report, "absent_bytes", stats.absent_bytes);
     put_number(report, "cold_store_bytes", stats.cold_store_bytes);

@@ -90,6 +90,17 @@ void thread_join(struct thread *thread)
     thread->started = false;
 }
 
+uint64_t thread_cpu_ns(const struct thread *thread)
+{
+    struct timespec time;
+    clockid_t clock;
+
+    if (!thread->started || pthread_getcpuclockid(thread->handle, &clock) ||
+        clock_gettime(clock, &time))
+        return 0;
+    return (uint64_t)time.tv_sec * NS_PER_SEC + (uint64_t)time.tv_nsec;
+}
+
 int thread_pin(const struct thread *thread, unsigned host_cpu, struct vmm_error *err)
 {
     cpu_set_t set;

@@ -37,4 +37,7 @@ int thread_start(struct thread *thread, const struct spawner *spawner, enum thre
 /* Does nothing if the thread was never started, or has been joined. */
 void thread_join(struct thread *thread);
 
+/* The CPU time that it has had, or 0 if it is not running. */
+uint64_t thread_cpu_ns(const struct thread *thread);
+
 int thread_pin(const struct thread *thread, unsigned host_cpu, struct vmm_error *err);

@@ -70,8 +70,13 @@ static void print_stats(const json_t *stats)
            get_number(stats, "pid"));
     printf("memory       %s (%s)\n", size_in(stats, "memory_bytes").text,
            text_in(stats, "backend"));
-    printf("resident     %s\n", size_in(stats, "resident_bytes").text);
-    printf("working set  %s\n", size_in(stats, "working_set_bytes").text);
+    printf("resident     %s (%s in huge pages)\n", size_in(stats, "resident_bytes").text,
+           size_in(stats, "huge_bytes").text);
+    printf("working set  %s", size_in(stats, "working_set_bytes").text);
+    if (json_is_integer(json_object_get(stats, "working_set_age_ms")))
+        printf(" (measured up to %.1f s ago)",
+               (double)get_number(stats, "working_set_age_ms") / 1000);
+    putchar('\n');
     printf("evicted      %s\n", size_in(stats, "evicted_bytes").text);
     printf("absent       %s\n", size_in(stats, "absent_bytes").text);
     printf("faults       %" PRIu64 " (%" PRIu64 " on evicted pages)\n", get_number(stats, "faults"),

@@ -61,6 +61,7 @@ static const struct flag fork_flags[] = {
     {"net", "NET", pass_on, 0, "as for run; a child does not get its parent's taps", 0},
     {"publish", "PORTS", pass_on, 0, "as for run; nor does it get its parent's ports", 'p'},
     {"aging", "DURATION", pass_on, 0, "as for run, in place of the parent's", 0},
+    {"reclaim", "auto|off", pass_on, 0, "the same", 0},
     {"reclaim-after", "DURATION", pass_on, 0, "the same", 0},
     {"json", NULL, flag_set, offsetof(struct family, json), "print the result as JSON", 0},
     {0},

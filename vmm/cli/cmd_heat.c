@@ -219,7 +219,7 @@ const struct command heat_command = {
     .name = "heat",
     .usage = "VM [OPTIONS]",
     .summary = "Show which of a VM's memory is in use",
-    .details = "The VM must have been started with --aging or --reclaim-after.",
+    .details = "The VM must have been started with --aging, --reclaim or --reclaim-after.",
     .flags = heat_flags,
     .min_operands = 1,
     .max_operands = 1,
@@ -259,7 +259,7 @@ const struct command reclaim_command = {
     .usage = "VM [SIZE] [--json]",
     .summary = "Give a VM's coldest memory back to the host",
     .details = "Without a SIZE it evicts all that is idle.\n"
-               "The VM must have been started with --aging or --reclaim-after.",
+               "The VM must have been started with --aging, --reclaim or --reclaim-after.",
     .flags = json_flags,
     .min_operands = 1,
     .max_operands = 2,

@@ -141,6 +141,17 @@ static FLAG_PARSER(set_backend)
     return 0;
 }
 
+static FLAG_PARSER(set_reclaim)
+{
+    uint64_t *flags = field;
+    int off = 0;
+
+    if (flag_choice(flag, text, &off, err))
+        return err->code;
+    *flags = off ? *flags & ~(uint64_t)VMM_CONFIG_RECLAIM_AUTO : *flags | VMM_CONFIG_RECLAIM_AUTO;
+    return 0;
+}
+
 static FLAG_PARSER(set_halt_poll)
 {
     unsigned ns = 0;
@@ -207,6 +218,8 @@ const struct flag resource_flags[] = {
      "measure the working set with this period", 0},
     {"kernel-aging", NULL, flag_set, HOST(config.kernel_aging),
      "age and reclaim through the kernel's MGLRU", 0},
+    {"reclaim", "auto|off", set_reclaim, HOST(config.flags),
+     "evict as memory runs short, and when the guest is idle", 0},
     {"reclaim-after", "DURATION", flag_period, HOST(config.reclaim_after_ms),
      "evict pages that stay idle this long", 0},
     {"cold-store", "DIR", flag_text, HOST(config.cold_store), "the folder for evicted pages", 0},

@@ -23,7 +23,7 @@
 #define LEFT_BEHIND "disk|net|vsock|name|api-sock|user|detach"
 #define INHERITED                                                                                  \
     "disk-dir|no-sandbox|verbose|log-format|on-term|term-timeout|memory-limit|aging|"              \
-    "kernel-aging|reclaim-after|cold-store|cold-store-limit|cpu-mode|halt-poll"
+    "kernel-aging|reclaim|reclaim-after|cold-store|cold-store-limit|cpu-mode|halt-poll"
 
 static const char *entry_of(const struct predecessor *old, const char *name, char path[ENTRY_BYTES])
 {

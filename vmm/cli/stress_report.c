@@ -37,6 +37,24 @@ static double pass_ms(const struct vmm_stress_result *result)
     return ratio(result->aging_pass_ns, 1000000);
 }
 
+struct figure {
+    char text[24];
+};
+
+static struct figure traced(int64_t value, int64_t unit)
+{
+    struct figure figure = {"-"};
+
+    if (value >= 0)
+        snprintf(figure.text, sizeof(figure.text), "%" PRId64, value / unit);
+    return figure;
+}
+
+static json_t *traced_json(int64_t value)
+{
+    return value < 0 ? json_null() : json_integer(value);
+}
+
 void stress_print_summary(const struct stress_run *run)
 {
     const struct vmm_stress_result *r = &run->result;
@@ -59,9 +77,10 @@ void stress_print_summary(const struct stress_run *run)
 void stress_print_heading(const struct stress_run *first)
 {
     if (first->aging) {
-        printf("%-6s %5s %29s %16s %17s\n", "", "", "touches/s", "aging passes", "touch, us");
-        printf("%-6s %5s %11s %11s %5s %6s %9s %8s %8s\n", "method", "vCPUs", "alone", "aged", "%",
-               "count", "ms each", "p50", "p99");
+        printf("%-6s %5s %29s %16s %17s %23s\n", "", "", "touches/s", "aging passes", "touch, us",
+               "KVM's MMU lock");
+        printf("%-6s %5s %11s %11s %5s %6s %9s %8s %8s %11s %11s\n", "method", "vCPUs", "alone",
+               "aged", "%", "count", "ms each", "p50", "p99", "takes/pass", "waits, us/s");
         return;
     }
     printf("%-11s %5s %6s %20s %15s %17s %17s\n", "", "", "", "pages/s", "fault, us", "touch, us",
@@ -75,10 +94,11 @@ void stress_print_row(const struct stress_run *run)
     const struct vmm_stress_result *r = &run->result;
 
     if (run->aging)
-        printf("%-6s %5u %11" PRIu64 " %11.0f %5.1f %6" PRIu64 " %9.3f %8.2f %8.2f\n",
+        printf("%-6s %5u %11" PRIu64 " %11.0f %5.1f %6" PRIu64 " %9.3f %8.2f %8.2f %11s %11s\n",
                methods[run->method], r->vcpus, r->baseline_pages_per_sec, rate(r),
                percent_of_baseline(r), r->aging_passes, pass_ms(r), microseconds(r->stall_p50_ns),
-               microseconds(r->stall_p99_ns));
+               microseconds(r->stall_p99_ns), traced(r->mmu_lock_takes, 1).text,
+               traced(r->mmu_lock_wait_ns, 1000).text);
     else
         printf("%-11s %5u %6u %10.0f %9.0f %7.1f %7.1f %8.1f %8.1f %8.2f %8.2f\n",
                names[run->arrangement], r->vcpus, r->queues, rate(r) / r->vcpus, rate(r),
@@ -92,10 +112,13 @@ static json_t *aging_to_json(const struct stress_run *run)
 {
     const struct vmm_stress_result *r = &run->result;
 
-    return json_pack("{ss sI sf sI sf}", "method", methods[run->method], "baseline_pages_per_sec",
-                     (json_int_t)r->baseline_pages_per_sec, "percent_of_baseline",
-                     percent_of_baseline(r), "aging_passes", (json_int_t)r->aging_passes,
-                     "aging_pass_ms", pass_ms(r));
+    return json_pack("{ss sI sf sI sf so so so}", "method", methods[run->method],
+                     "baseline_pages_per_sec", (json_int_t)r->baseline_pages_per_sec,
+                     "percent_of_baseline", percent_of_baseline(r), "aging_passes",
+                     (json_int_t)r->aging_passes, "aging_pass_ms", pass_ms(r),
+                     "mmu_lock_takes_per_pass", traced_json(r->mmu_lock_takes),
+                     "mmu_lock_waits_per_sec", traced_json(r->mmu_lock_waits),
+                     "mmu_lock_wait_ns_per_sec", traced_json(r->mmu_lock_wait_ns));
 }
 
 json_t *stress_to_json(const struct stress_run *run)

@@ -206,8 +206,9 @@ struct vmm_config {
     const char *disk_folder;
 };
 
-#define VMM_CONFIG_CREATE_TAPS 1u /* one that does not exist, for as long as the VM has it */
-#define VMM_CONFIG_CLAIM_LATE  2u /* a paused VM locks its disks and taps only as it resumes */
+#define VMM_CONFIG_CREATE_TAPS  1u /* one that does not exist, for as long as the VM has it */
+#define VMM_CONFIG_CLAIM_LATE   2u /* a paused VM locks its disks and taps only as it resumes */
+#define VMM_CONFIG_RECLAIM_AUTO 4u /* evict as memory runs short, and when the guest is idle */
 
 /*
  * Makes an empty VM, for one of vmm_boot(), vmm_restore() and vmm_receive(). If that call fails,
@@ -363,6 +364,8 @@ struct vmm_stats {
     uint64_t faults;
     uint64_t refaults; /* faults on evicted pages */
     uint64_t aging_passes;
+    uint64_t working_set_age_ms; /* since its oldest part was measured */
+    int64_t huge_bytes;          /* of resident_bytes; -1 before Linux 6.7 */
 };
 
 struct vmm_vcpu_stats {
@@ -771,6 +774,9 @@ struct vmm_stress_result {
     uint64_t stall_p50_ns, stall_p99_ns;  /* of one touch, as the guest sees it */
     uint64_t page_bytes;
     uint64_t baseline_pages_per_sec; /* of an aging run, before aging began */
+    /* Of an aging run, from the kernel's tracing, or -1 where that cannot be had. */
+    int64_t mmu_lock_takes;                   /* by one pass */
+    int64_t mmu_lock_waits, mmu_lock_wait_ns; /* of all vCPUs, in one second */
 };
 
 /* Runs real vCPUs against the pager, in a VM of its own, and blocks until they finish. */

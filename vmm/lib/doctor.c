@@ -109,8 +109,9 @@ static void check_userfaultfd(struct doctor *doctor)
     tell_optional(doctor, "collapse", has.collapse, "split huge pages are mended after a postcopy",
                   "huge pages that a postcopy splits wait for khugepaged",
                   "use Linux 6.1 or later, with transparent huge pages");
-    tell_ability(doctor, "uffd_rwp", PAGER_ANON_WATCHED, CAN_WATCH, &has,
-                 "anonymous memory can be aged page by page");
+    tell_optional(doctor, "uffd_rwp", has.rwp, "aging costs the guest only minor faults",
+                  "aging sends the guest's faults through the monitor, which is slower",
+                  "use Linux 7.3 or later");
 }
 
 static void check_huge_pages(struct doctor *doctor)

@@ -12,6 +12,7 @@ int vmm_get_stats(struct vmm *vm, struct vmm_stats *theirs, struct vmm_error *er
     ager_get_stats(vm->ager, &aging);
     stats.aging = aging.known;
     stats.working_set_bytes = aging.working_set_bytes;
+    stats.working_set_age_ms = aging.working_set_age_ms;
     stats.cold_store_bytes = aging.cold_store_bytes;
     stats.aging_passes = aging.passes;
     if (machine_memory(machine)) {
@@ -23,6 +24,7 @@ int vmm_get_stats(struct vmm *vm, struct vmm_stats *theirs, struct vmm_error *er
         stats.smt = machine_shape(machine)->smt;
         stats.memory_bytes = memory->size_bytes;
         stats.resident_bytes = pager_resident_bytes(memory->pager);
+        stats.huge_bytes = pager_huge_bytes(memory->pager);
         stats.absent_bytes = paging.absent_pages * memory->layout.page_bytes;
         stats.evicted_bytes = paging.evicted_pages * memory->layout.page_bytes;
         stats.faults = paging.faults;

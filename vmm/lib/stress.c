@@ -9,7 +9,7 @@ static struct aging_passes count_passes(struct ager *ager)
     struct ager_stats stats;
 
     ager_get_stats(ager, &stats);
-    return (struct aging_passes){stats.passes, stats.pass_ns};
+    return (struct aging_passes){stats.passes, stats.pass_ns, stats.thread_id};
 }
 
 static int measure_aging(const struct vmm_stress *options, struct vmm_stress_result *result,

@@ -52,7 +52,8 @@ static int check(const struct vmm_config *config, struct vmm_error *err)
         (unsigned)config->faults > VMM_FAULTS_SINGLE ||
         (unsigned)config->cpu_mode > VMM_CPU_DEDICATED)
         return error_set(err, EINVAL, "unknown memory backend, fault mode or CPU mode");
-    if (config->flags & ~(uint64_t)(VMM_CONFIG_CREATE_TAPS | VMM_CONFIG_CLAIM_LATE))
+    if (config->flags &
+        ~(uint64_t)(VMM_CONFIG_CREATE_TAPS | VMM_CONFIG_CLAIM_LATE | VMM_CONFIG_RECLAIM_AUTO))
         return error_set(err, EINVAL,
                          "the configuration has flags that this version does not know");
     if (config->pin_count > CPU_SETSIZE)

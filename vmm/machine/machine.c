@@ -53,9 +53,6 @@ int machine_require(struct machine *machine, unsigned needs, struct vmm_error *e
                              &backing, err);
     if (ret)
         return ret;
-    /* The kernel keeps one age for a whole huge page. */
-    if (backing == PAGER_ANON_THP && machine->config.kernel_aging && !machine->config.backend)
-        backing = PAGER_ANON;
     pthread_mutex_lock(&machine->lock);
     machine->needs = needs;
     machine->paging.backing = backing;

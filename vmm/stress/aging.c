@@ -1,11 +1,12 @@
 /*
  * One guest runs over the same resident memory twice, so that the two rates differ only by the
- * aging passes. The guest times each half.
+ * aging passes. The guest times each half. KVM's lock is traced afterwards, since that has a cost.
  */
 #include "vmm/stress/stress.h"
 
 #include "vmm/base/util.h"
 #include "vmm/stress/guest.h"
+#include "vmm/stress/locks.h"
 
 #define POLL_MS 20
 
@@ -91,6 +92,42 @@ static int measure_aged(struct stress_guest *guest, const struct stress_ager *ag
     return 0;
 }
 
+static int64_t scale(int64_t count, uint64_t times, uint64_t over)
+{
+    return count < 0 ? -1 : (int64_t)((double)count * (double)times / (double)over + 0.5);
+}
+
+static int measure_lock(struct stress_guest *guest, const struct stress_ager *ager,
+                        struct vmm_stress_result *out, struct vmm_error *err)
+{
+    struct aging_passes before = ager->passes(ager->ager), after = before;
+    struct lock_trace *trace = lock_trace_start(guest->machine, before.thread_id);
+    uint64_t start_ns = monotonic_ns(), end_ns = start_ns + guest->options->duration_ms * NS_PER_MS;
+
+    out->mmu_lock_takes = out->mmu_lock_waits = out->mmu_lock_wait_ns = -1;
+    if (!trace)
+        return 0;
+    ager->hold(ager->ager, false);
+
+    int result = stress_guest_tell(guest, 'g', err);
+
+    while (!result && monotonic_ns() < end_ns) {
+        result = stress_guest_wait(guest, POLL_MS, err);
+        lock_trace_poll(trace);
+    }
+    if (!result)
+        result = wait_for_pass(guest, ager, before.count + 1, &after, err);
+    ager->hold(ager->ager, true);
+
+    uint64_t elapsed_ns = monotonic_ns() - start_ns;
+    struct lock_counts counts = lock_trace_end(trace);
+
+    out->mmu_lock_takes = scale(counts.takes, 1, max_u64(after.count - before.count, 1));
+    out->mmu_lock_waits = scale(counts.waits, NS_PER_SEC, elapsed_ns);
+    out->mmu_lock_wait_ns = scale(counts.wait_ns, NS_PER_SEC, elapsed_ns);
+    return result ? result : stress_guest_ask(guest, 'h', "held", err);
+}
+
 int stress_aging(struct stress_guest *guest, const struct stress_ager *ager,
                  struct vmm_stress_result *result, struct vmm_error *err)
 {
@@ -102,5 +139,7 @@ int stress_aging(struct stress_guest *guest, const struct stress_ager *ager,
         status = measure_alone(guest, result, err);
     if (!status)
         status = measure_aged(guest, ager, result, err);
+    if (!status)
+        status = measure_lock(guest, ager, result, err);
     return status ? status : stress_guest_finish(guest, result, err);
 }

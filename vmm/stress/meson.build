@@ -1,1 +1,1 @@
-lib_sources += files('aging.c', 'check.c', 'guest.c', 'paging.c')
+lib_sources += files('aging.c', 'check.c', 'guest.c', 'locks.c', 'paging.c')

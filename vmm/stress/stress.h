@@ -17,6 +17,7 @@ struct stress_guest;
 
 struct aging_passes {
     uint64_t count, total_ns;
+    int thread_id; /* that makes them */
 };
 
 /* The ager is this layer's neighbour, so the layer above hands it in. */
