@@ -3,6 +3,8 @@
 
 #include "uffd/internal.h"
 
+#define CLAIM_TRIES 4
+
 static const struct claim unheld = {PLACE_HERE, .refuse = UNIT_HOLDS};
 
 int pager_watch_start(struct pager *pager, struct vmm_error *err)
@@ -36,6 +38,25 @@ static int hold_vcpus(const struct pager *pager, bool hold, struct vmm_error *er
 }
 
 /*
+ * A fault wakes the guest before it ends its claim, so one that is in the way is worth waiting for.
+ * The span lies within a block.
+ */
+static struct span claim_patiently(struct pager *pager, struct span span, struct claim claim)
+{
+    for (int tries = CLAIM_TRIES;; tries--) {
+        struct span got = table_claim(&pager->table, span.first, span, claim);
+        uint32_t word = got.end < span.end ? table_load(&pager->table, got.end) : 0;
+
+        if (!tries || place_of(word) != PLACE_HERE || word & claim.refuse)
+            return got;
+        publish(pager, got, PLACE_HERE, PLACE_HERE, 0);
+        for (uint64_t unit = got.end; unit < span.end; unit++)
+            if (place_of(table_load(&pager->table, unit)) == PLACE_HERE)
+                table_wait(&pager->table, unit);
+    }
+}
+
+/*
  * Arming leaves the contents alone, so most backings need no claim. Absent pages keep their
  * markers. Returns what it has dealt with, of the start of `rest`.
  */
@@ -46,7 +67,7 @@ static struct span arm_run(struct pager *pager, struct span rest, int *ret)
     struct block *block = block_of(pager, run.first);
     bool claims = ops->arms_stopped || ops->disarm;
 
-    run.end = claims ? table_claim(&pager->table, run.first, run, unheld).end
+    run.end = claims ? claim_patiently(pager, run, unheld).end
                      : table_run_end(&pager->table, run, UNIT_PLACE, PLACE_HERE);
 
     bool part = span_length(run) < pager->map.block_units;
@@ -135,7 +156,7 @@ bool pager_mend(struct pager *pager, uint64_t first)
 
     if (pager_recall(pager, block.first, span_length(block), NULL))
         return false;
-    got = table_claim(&pager->table, block.first, block, (struct claim){.place = PLACE_HERE});
+    got = claim_patiently(pager, block, (struct claim){.place = PLACE_HERE});
     pthread_rwlock_rdlock(&queue->gate);
     if (span_length(got) == pager->map.block_units)
         ret = make_whole(pager, block);
@@ -204,6 +225,8 @@ static int evict_claimed(struct pager *pager, struct span span, uint64_t *evicte
     struct span *lent = &eviction.loan.span;
     int ret = 0;
 
+    block_of(pager, span.first)->together = count == pager->map.block_units;
+    block_of(pager, span.first)->faults = 0;
     pthread_rwlock_rdlock(&queue->gate);
     find_data(pager, span, data);
     if (pager->map.ops->shed)

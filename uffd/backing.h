@@ -138,8 +138,8 @@ int map_over(void *start, size_t bytes, int flags, int fd, uint64_t offset);
 int scan_pagemap(const struct mapping *map, const uint8_t *start, uint64_t pages, uint64_t any,
                  uint64_t unless, uint64_t *found);
 
-/* A `find_accessed`, for pages that are mapped and have no bit of `unless`. */
-int find_mapped(struct mapping *map, struct span span, uint64_t unless, uint64_t *accessed);
+/* A `find_accessed`, for pages that are mapped and of these categories of PAGEMAP_SCAN too. */
+int find_present(struct mapping *map, struct span span, uint64_t categories, uint64_t *found);
 
 /* How much of a private range takes memory. */
 uint64_t count_resident(const struct mapping *map, const uint8_t *start, size_t bytes);
@@ -149,6 +149,7 @@ int64_t count_huge(const struct mapping *map, const uint8_t *start, size_t bytes
 
 /* Operations that several backings share. */
 void find_anonymous_data(struct mapping *map, struct span span, uint64_t *data);
+uint64_t spare_swapped(struct mapping *map, struct span span, uint64_t *data);
 int drop_entries(struct mapping *map, struct span span);
 int read_in_place(struct mapping *map, struct loan *loan, struct vmm_error *err);
 uint64_t resident_privately(struct mapping *map);

@@ -31,6 +31,22 @@ void find_anonymous_data(struct mapping *map, struct span span, uint64_t *data)
         bitmap_set(data, 0, count);
 }
 
+/* Taking what the kernel has swapped out would cost a swap-in, and free nothing. */
+uint64_t spare_swapped(struct mapping *map, struct span span, uint64_t *data)
+{
+    uint64_t swapped[BLOCK_MAP_WORDS] = {0}, count = span_length(span);
+
+    scan_pagemap(map, address_of(map, span.first), count, PAGEMAP_SWAPPED, 0, swapped);
+    if (map->aside)
+        scan_pagemap(map, map->alias + span.first * map->unit_bytes, count, PAGEMAP_SWAPPED, 0,
+                     swapped);
+    /* A few are worth it, for the rest to leave in one piece. */
+    if (2 * bitmap_count(swapped, 0, count) > count)
+        for (uint64_t word = 0; word < bitmap_words(count); word++)
+            data[word] &= ~swapped[word];
+    return 0;
+}
+
 #define ANONYMOUS .drop = drop_entries, .resident_bytes = resident_privately, .zero_page = true
 #define WRITE_PROTECTED                                                                            \
     ANONYMOUS, .find_data = find_anonymous_data, .read = read_in_place,                            \
@@ -66,7 +82,7 @@ static int arm(struct mapping *map, int uffd, struct span span)
 
 static int find_accessed(struct mapping *map, struct span span, uint64_t *accessed)
 {
-    return find_mapped(map, span, PAGEMAP_PROTECTED, accessed);
+    return find_present(map, span, PAGE_IS_ACCESSED, accessed);
 }
 
 /* An access by the guest during the copy goes unseen, which at worst costs it a refault. */
@@ -122,6 +138,7 @@ const struct backing backing_rwp = {
     .protection_arms = true,
     .protect = protect_reads,
     .lend = lend_from_bench,
+    .shed = spare_swapped,
     .arm = arm,
     .find_accessed = find_accessed,
 };

@@ -129,7 +129,7 @@ static void disarm(struct mapping *map, int uffd, struct span span, struct span 
 
 static int find_accessed(struct mapping *map, struct span span, uint64_t *accessed)
 {
-    return find_mapped(map, span, 0, accessed);
+    return find_present(map, span, 0, accessed);
 }
 
 static void find_data(struct mapping *map, struct span span, uint64_t *data)
@@ -247,6 +247,7 @@ const struct backing backing_aside = {
     .protection_mode = UFFDIO_REGISTER_MODE_WP,
     .protect = protect_writes,
     .lend = lend,
+    .shed = spare_swapped,
     .arm = arm,
     .disarm = disarm,
     .find_accessed = find_accessed,

@@ -128,7 +128,10 @@ static int arm(struct mapping *map, int uffd, struct span span)
 
 static int find_accessed(struct mapping *map, struct span span, uint64_t *accessed)
 {
-    return find_mapped(map, span, 0, accessed);
+    uint64_t first = align_down(span.first, 64);
+
+    return scan_pagemap(map, address_of(map, first), span.end - first, PAGEMAP_PRESENT, 0,
+                        accessed + first / 64);
 }
 
 #define SHARED .create = create, .drop = drop, .resident_bytes = resident_bytes

@@ -69,6 +69,7 @@ int mapping_create(struct mapping *map, struct vmm_error *err)
     layout->unit_pages = map->unit_bytes / layout->page_bytes;
     layout->huge_pages = max_u64(layout->huge_pages, layout->unit_pages);
     layout->huge = map->ops->huge && layout->huge_pages == layout->pmd_pages;
+    layout->arms_aside = map->ops->disarm != NULL;
     map->units = layout->pages / layout->unit_pages;
     map->block_units = layout->huge_pages / layout->unit_pages;
     return ret;
@@ -105,14 +106,6 @@ int scan_pagemap(const struct mapping *map, const uint8_t *start, uint64_t pages
     return 0;
 }
 
-int find_mapped(struct mapping *map, struct span span, uint64_t unless, uint64_t *accessed)
-{
-    uint64_t first = align_down(span.first, 64);
-
-    return scan_pagemap(map, address_of(map, first), span.end - first, PAGEMAP_PRESENT, unless,
-                        accessed + first / 64);
-}
-
 /* The shared page of zeros takes no memory, which mincore() hides; but it is much the quicker. */
 uint64_t count_resident(const struct mapping *map, const uint8_t *start, size_t bytes)
 {
@@ -135,29 +128,52 @@ uint64_t count_resident(const struct mapping *map, const uint8_t *start, size_t 
     return total * page_bytes;
 }
 
-int64_t count_huge(const struct mapping *map, const uint8_t *start, size_t bytes)
+/* Counts the bytes that `scan` asks for, and sets their pages' bits, from `bit` on. */
+static int64_t scan_ranges(const struct mapping *map, const uint8_t *start, size_t bytes,
+                           struct pm_scan_arg scan, uint64_t *found, uint64_t bit)
 {
-    struct page_region regions[32];
-    struct pm_scan_arg scan = {.size = sizeof(scan),
-                               .walk_end = (uintptr_t)start,
-                               .end = (uintptr_t)start + bytes,
-                               .vec = (uintptr_t)regions,
-                               .vec_len = ARRAY_SIZE(regions),
-                               .category_inverted = PAGE_IS_PFNZERO,
-                               .category_mask = PAGE_IS_HUGE | PAGE_IS_PRESENT | PAGE_IS_PFNZERO,
-                               .return_mask = PAGE_IS_HUGE};
+    struct page_region regions[64];
+    size_t page_bytes = map->layout.page_bytes;
     uint64_t total = 0;
 
+    scan.size = sizeof(scan);
+    scan.walk_end = (uintptr_t)start;
+    scan.end = (uintptr_t)start + bytes;
+    scan.vec = (uintptr_t)regions;
+    scan.vec_len = ARRAY_SIZE(regions);
     /* A call that does not fill its regions has seen everything. */
     for (int count = ARRAY_SIZE(regions); count == ARRAY_SIZE(regions);) {
         scan.start = scan.walk_end;
         count = ioctl(map->pagemap_fd, PAGEMAP_SCAN, &scan);
         if (count < 0)
             return error_negative(errno);
-        for (int i = 0; i < count; i++)
-            total += regions[i].end - regions[i].start;
+        for (const struct page_region *region = regions; region < regions + count; region++) {
+            total += region->end - region->start;
+            if (found)
+                bitmap_set(found, bit + (region->start - (uintptr_t)start) / page_bytes,
+                           (region->end - region->start) / page_bytes);
+        }
     }
     return (int64_t)total;
+}
+
+int find_present(struct mapping *map, struct span span, uint64_t categories, uint64_t *found)
+{
+    struct pm_scan_arg scan = {.category_mask = PAGE_IS_PRESENT | categories,
+                               .return_mask = PAGE_IS_PRESENT};
+    int64_t ret =
+        scan_ranges(map, address_of(map, span.first), bytes_in(map, span), scan, found, span.first);
+
+    return ret < 0 ? (int)ret : 0;
+}
+
+int64_t count_huge(const struct mapping *map, const uint8_t *start, size_t bytes)
+{
+    struct pm_scan_arg scan = {.category_inverted = PAGE_IS_PFNZERO,
+                               .category_mask = PAGE_IS_HUGE | PAGE_IS_PRESENT | PAGE_IS_PFNZERO,
+                               .return_mask = PAGE_IS_HUGE};
+
+    return scan_ranges(map, start, bytes, scan, NULL, 0);
 }
 
 uint64_t resident_privately(struct mapping *map)

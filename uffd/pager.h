@@ -52,7 +52,8 @@ struct pager_layout {
     uint64_t huge_pages;
     uint64_t unit_pages; /* ranges that change state are multiples of this; usually 1 */
     unsigned lanes;      /* see struct page_fetch */
-    bool huge; /* a block can be one huge page, which is armed, accessed and mended as one */
+    bool huge;       /* a block can be one huge page, which is armed, accessed and mended as one */
+    bool arms_aside; /* an access to an armed page waits for a handler */
 };
 
 /* All pages start present and zero. Takes the same time for any size. */

@@ -82,12 +82,18 @@ struct span prefetch_window(struct pager *pager, uint64_t unit, struct page_sour
 struct span prefetch_evicted(struct pager *pager, uint64_t unit)
 {
     struct block *block = block_of(pager, unit);
+    struct page_source *source = &pager->store->source;
+    struct span whole = group_of(pager, unit, pager->map.block_units);
+    enum page_hint hint =
+        source->hint ? source->hint(source, whole.first, span_length(whole)) : HINT_NONE;
 
-    if (!pager->config.no_prefetch && pager->map.layout.unit_pages == 1 &&
-        block->faults >= (block->together ? TOGETHER_FAULTS : SPARSE_BLOCK_FAULTS))
-        return group_of(pager, unit, pager->map.block_units);
+    if (pager->config.no_prefetch || pager->map.layout.unit_pages > 1 || hint == HINT_SPARSE)
+        return (struct span){unit, unit + 1};
+    if (block->together ? hint == HINT_WHOLE || block->faults >= TOGETHER_FAULTS
+                        : block->faults >= SPARSE_BLOCK_FAULTS)
+        return whole;
     block->faults++;
-    return prefetch_window(pager, unit, NULL);
+    return follow_run(pager, unit, MAX_GUESS_UNITS);
 }
 
 bool prefetch_sees_scan(const struct pager *pager, uint64_t unit, const struct page_source *source)

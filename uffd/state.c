@@ -135,11 +135,7 @@ int lend_span(struct pager *pager, struct loan *loan, struct vmm_error *err)
     struct block *block = block_of(pager, loan->span.first);
 
     block->loans++;
-    if (loan->evict) {
-        block->together = span_length(loan->span) == pager->map.block_units;
-        block->faults = 0;
-    }
-    if (loan->evict && !block->together)
+    if (loan->evict && span_length(loan->span) < pager->map.block_units)
         block->split = true;
     loan->uffd = queue_of(pager, loan->span.first)->fd;
     return pager->map.ops->lend(&pager->map, loan, err);

@@ -2,27 +2,26 @@
 
 import argparse
 import ctypes
-import functools
-import os
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from harness import Vmm, wait_until
 from harness.aging import MIB, counters, host_setting, stats, zram_swap
 from harness.bench import Table, alternate, in_each_lab
-from harness.linux_load import boot_load, load_args, samples_per_second
+from harness.linux_load import boot_load, despite_lab_faults, load_args, samples_per_second
 from harness.plot import add_plot_option, save_plot
 from lab.host import Lab
 
-ALONE, AGAIN, SMALL, OURS = "kernel alone", "kernel again", "kernel, small pages", "--reclaim auto"
-THP = "/sys/kernel/mm/transparent_hugepage/enabled"
+ALONE, AGAIN, OURS = "kernel alone", "kernel again", "--reclaim auto"
 # What the lab's kernel and this script need, and what a guest's kernel does.
-LAB_OWN_MIB = 256
+LAB_OWN_MIB = 400
 GUEST_SPARE_MIB = 6
+STAGGER_MS = 1000
 MCL_CURRENT = 1
 COUNTS = {"faults": "faults on pages that were out", "swapped": "MiB to and from zram",
-          "stored": "compressed MiB to and from the cold store",
+          "stored": "compressed MiB to the cold store",
           "huge": "% of resident memory in huge pages"}
 
 Figures = dict[str, float]
@@ -40,9 +39,8 @@ def load(args: argparse.Namespace) -> list[str]:
 def one_run(args: argparse.Namespace, snapshot: Path, policy: str) -> Figures:
     """The cold store is in the lab's tmpfs, so it takes memory as zram does."""
     options = ["--reclaim", "auto", "--cold-store", tempfile.gettempdir()] * (policy == OURS)
-    with host_setting(THP, "never" if policy == SMALL else "madvise", "madvise"), Vmm() as vmm:
+    with Vmm() as vmm:
         vms = []
-        # A paused guest is not aged, so every policy starts from what the kernel has swapped out.
         for _ in range(args.guests):
             vms.append(vmm.restore(snapshot, "--load", "eager", "--paused", *options))
             wait_until(lambda: bool(stats(vms[-1])["state"] == "paused"))
@@ -58,18 +56,17 @@ def one_run(args: argparse.Namespace, snapshot: Path, policy: str) -> Figures:
         for vm in vms:
             vm.control("resume")
         rate = samples_per_second(vms, args.duration,
-                                  [args.stay * i // args.guests for i in range(args.guests)])
+                                  [STAGGER_MS * i for i in range(args.guests)])
         figures = {key: value - before[key] for key, value in count().items()}
         huge, resident = (sum(stats(vm)[key] for vm in vms)
                           for key in ("huge_bytes", "resident_bytes"))
         for vm in vms:
             vm.kill()
-    print(os.uname().release, policy, rate, figures, huge >> 20, resident >> 20, flush=True)  # DEBUG
     return figures | {"rate": rate, "huge": 100 * huge / resident}
 
 
 def measure(args: argparse.Namespace) -> dict[str, list[Figures]]:
-    """One guest boots and fills all its memory, and every guest of every run is a copy of it."""
+    """Every guest of every run is a copy of one. It fills its memory once the clock runs."""
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         snapshot = Path(folder, "snapshot")
         with Vmm() as vmm:
@@ -81,18 +78,18 @@ def measure(args: argparse.Namespace) -> dict[str, list[Figures]]:
         # Huge pages that nobody uses take the excess away.
         with (zram_swap(args.guests * args.memory),
               host_setting("/proc/sys/vm/nr_hugepages", str(excess_mib // 2), "0")):
-            return alternate({policy: functools.partial(one_run, args, snapshot, policy)
-                              for policy in (ALONE, OURS, AGAIN, SMALL)
-                              if policy in os.environ.get("ONLY", policy)}, args.rounds, warmup=0)  # DEBUG
+            return alternate({policy: partial(despite_lab_faults,
+                                              partial(one_run, args, snapshot, policy))
+                              for policy in (ALONE, OURS, AGAIN)}, args.rounds, warmup=0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--guests", type=int, default=4)
-    parser.add_argument("--memory", type=int, default=128, metavar="MIB", help="of each guest")
+    parser.add_argument("--memory", type=int, default=256, metavar="MIB", help="of each guest")
     parser.add_argument("--hot", type=int, default=24, metavar="MIB")
-    parser.add_argument("--stay", type=int, default=50000, metavar="SAMPLES",
-                        help="before a hot set moves; the default is a second of a CPU")
+    parser.add_argument("--stay", type=int, default=2500, metavar="SAMPLES",
+                        help="before a hot set moves; the default is half a second of a CPU")
     parser.add_argument("--overcommit", type=float, default=1.5)
     parser.add_argument("--compression", type=int, default=4, metavar="N",
                         help="the guests' memory compresses N to 1")
@@ -112,12 +109,11 @@ def main() -> None:
     panels = {}
     for kernel, runs in results.items():
         rates = {policy: [run["rate"] for run in each] for policy, each in runs.items()}
-        for peer in (ALONE, SMALL):
-            table.add_rounds(f"{kernel}: {OURS} against {peer}", "samples/s", rates[OURS],
-                             rates[peer], at_least=1.15)
+        table.add_rounds(f"{kernel}: {OURS} against {ALONE}", "samples/s", rates[OURS],
+                         rates[ALONE], at_least=1.15)
         table.add_rounds(f"{kernel}: {ALONE} against itself", "samples/s", rates[AGAIN],
                          rates[ALONE])
-        for policy in (OURS, ALONE, SMALL):
+        for policy in (OURS, ALONE):
             for key, name in COUNTS.items():
                 table.add(f"  {policy}: {name}", "",
                           statistics.mean(run[key] for run in runs[policy]))

@@ -13,6 +13,8 @@ from harness import Vmm
 from harness.aging import MIB, cgroup_of, counters, stats
 from harness.bench import Table, in_each_lab
 from harness.default_guest import default_guest
+from harness.linux import CMDLINE
+from harness.linux_load import EXITS_AT_ONCE
 from lab.host import Lab
 
 Figures = dict[str, float]
@@ -43,19 +45,18 @@ def wakings(args: argparse.Namespace, *options: str) -> list[Figures]:
         vmm.env["VMM_GUEST_DIR"] = str(default_guest())
         vsock = vmm.socket_path()
         # The limit is never reached. Its cgroup counts the monitor and the kernel's tables too.
-        vm = vmm.run("--memory", args.memory, "--memory-limit", 4 * args.memory, "--vsock", vsock,
-                     *options)
+        vm = vmm.run("--memory", args.memory, "--memory-limit", f"{4 * args.memory}M",
+                     "--vsock", vsock, "--cmdline", f"{CMDLINE} {EXITS_AT_ONCE}", *options)
         vm.control("exec", "--", "sh", "-ec", FILL)
         cgroup, found = cgroup_of(vm.pid), []
         for _ in range(1 + args.rounds):
             time.sleep(args.rest)
-            # The lab's tmpfs stands in for the cold store's disk.
+            # Files are the programs, the guest's kernel, and the tmpfs that stands in for a disk.
             held = (int((cgroup / "memory.current").read_text()) -
-                    counters(cgroup / "memory.stat")["shmem"])
+                    counters(cgroup / "memory.stat")["file"])
             before = stats(vm)
             found.append({"held": held / MIB, "reply": reply_ms(vsock),
                           "refaults": stats(vm)["refaults"] - before["refaults"]})
-            print(found[-1], {k: v for k, v in before.items() if isinstance(v, int)}, flush=True)  # DEBUG
         vm.kill()
     return found
 

@@ -1,14 +1,15 @@
 /*
  * Loads for the Linux guests of benchmarks. Each prints "ready", and then answers every line of
- * input with "samples N", the work done so far. It sets to work at the first, which may be a
- * number.
+ * input with "samples N", the work done so far. It sets to work at the first.
  *
- *   chase MIB HOT_MIB N STAY   fills MIB with pages that compress N to 1, then follows a random
- * cycle of pointers through HOT_MIB of it, and after every STAY samples moves to the next HOT_MIB.
- * The number says how far into a stay it begins redis KEYS BYTES N SKEW    fills the server at
- * /redis.sock with values that compress N to 1, then gets keys by Zipf's law with an exponent of
- * SKEW hundredths locks THREADS              contends for a kernel spinlock, and now and then
- * flushes the others' TLBs
+ * chase MIB HOT_MIB N STAY waits as many milliseconds as that line says, and fills MIB with pages
+ * that compress N to 1. It follows a random cycle of pointers through HOT_MIB of them, and after
+ * every STAY samples moves to the next HOT_MIB.
+ *
+ * redis KEYS BYTES N SKEW has filled the server at /redis.sock with values that compress N to 1. It
+ * gets keys by Zipf's law, with an exponent of SKEW hundredths.
+ *
+ * locks THREADS contends for a kernel spinlock, and now and then flushes the others' TLBs.
  */
 #include <math.h>
 #include <pthread.h>
@@ -27,13 +28,12 @@
 #define PAGE_WORDS   (PAGE_BYTES / sizeof(uintptr_t))
 #define MIB_PAGES    256
 #define SAMPLE_STEPS 100
-/* An instruction clock sees no cache miss, so each step takes about 200 instructions in its place.
- */
-#define MISS_TURNS      50
+/* The work at each step: 2 us on an instruction clock, and next to nothing for the emulator. */
+#define STEP_WORK       ".rept 2000\nnop\n.endr"
 #define MAX_VALUE_BYTES 8192
 
 static atomic_ulong samples;
-static size_t arguments[4], phase;
+static size_t arguments[4], delay_ms;
 
 static void *checked(void *memory)
 {
@@ -93,22 +93,24 @@ static void *build_cycles(size_t pages, size_t hot_pages, size_t compression)
     return memory;
 }
 
-static void *chase(void *memory)
+static void *chase(void *unused)
 {
+    usleep((useconds_t)delay_ms * 1000);
+
+    void *memory = build_cycles(arguments[0] * MIB_PAGES, arguments[1] * MIB_PAGES, arguments[2]);
     size_t sets = arguments[0] / arguments[1], stay = arguments[3];
 
-    for (size_t set = 0, done = phase;; set = (set + 1) % sets, done = 0) {
+    for (size_t set = 0;; set = (set + 1) % sets) {
         void *link = link_in(memory, set * arguments[1] * MIB_PAGES);
 
-        for (; done < stay; done++, samples++) {
+        for (size_t done = 0; done < stay; done++, samples++) {
             for (int step = 0; step < SAMPLE_STEPS; step++) {
                 link = *(void *volatile *)link;
-                for (uint64_t turn = 0, sum = 0; turn < MISS_TURNS; turn++)
-                    __asm__ volatile("" : : "r"(sum += turn));
+                __asm__ volatile(STEP_WORK);
             }
         }
     }
-    return NULL;
+    return unused;
 }
 
 struct client {
@@ -210,7 +212,6 @@ int main(int argc, char **argv)
 
     if (complete && arguments[1] <= arguments[0] && strcmp(argv[1], "chase") == 0) {
         run = chase;
-        state = build_cycles(arguments[0] * MIB_PAGES, arguments[1] * MIB_PAGES, arguments[2]);
     } else if (complete && arguments[1] <= MAX_VALUE_BYTES && strcmp(argv[1], "redis") == 0) {
         run = ask_redis;
         state = fill_redis(arguments[0], arguments[1], arguments[2], arguments[3]);
@@ -227,7 +228,7 @@ int main(int argc, char **argv)
     while (fgets(line, sizeof(line), stdin)) {
         printf("samples %lu\n", samples);
         if (threads)
-            phase = strtoul(line, NULL, 10);
+            delay_ms = strtoul(line, NULL, 10);
         for (; threads; threads--)
             start(run, state);
     }

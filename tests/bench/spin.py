@@ -52,7 +52,7 @@ def main() -> None:
         contenders = {}
         for factor in (1, 2):
             for mode in MODES:
-                vm = boot_load(vmm, load_args(f"locks {2 * len(cpus)}"),
+                vm = boot_load(vmm, load_args(f"locks {2 * len(cpus)}", cmdline=""),
                                "--cpus", factor * len(cpus),
                                "--cpu-mode", mode)
                 vm.control("pause")

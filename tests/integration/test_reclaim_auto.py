@@ -34,7 +34,7 @@ def test_the_monitor_with_the_coldest_memory_gives_first(vmm):
     # Checking makes all its pages young.
     ask(younger, "v")
     used = int((shared / "memory.current").read_text())
-    (shared / "memory.max").write_text(str(used * 100 // 88))
+    (shared / "memory.max").write_text(str(used * 100 // 93))
     wait_until(lambda: stats(older)["evicted_bytes"], what="eviction")
     assert stats(younger)["evicted_bytes"] == 0
     assert stats(older)["evicted_bytes"] <= 12 * MIB, "it gave more than was needed"

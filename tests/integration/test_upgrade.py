@@ -111,7 +111,7 @@ def test_ages_and_cold_pages_are_kept(vmm, upgrade, tmp_path):
     vm = run_workload(vmm, "--aging", "100ms", "--reclaim-after", "1h", "--cold-store", tmp_path,
                       size=24, hot=1, keys=",rest=5ms")
     settle(vm, "working_set_bytes", 0.5 * MIB, 1.5 * MIB)
-    vm.control("reclaim", "20M")
+    vm.control("reclaim", "22M")  # of which the zeros in the guest's own huge page are dropped
     pid = upgrade(vm.api_sock)["pid"]
     assert stats(vm)["evicted_bytes"] > 19 * MIB > 3 * stats(vm)["resident_bytes"]
     assert any(str(tmp_path) in os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir())

@@ -34,7 +34,9 @@ _PROD_S = 0.1
 _DIE_WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"]
 _FRAME = struct.Struct("<II")  # see relay.c
 _ALIVE, _STDOUT, _STDERR, _STATUS = range(4)
-_CMDLINE = "quiet panic=-1 oops=panic mitigations=off init_on_alloc=0 nokaslr cryptomgr.notests"
+# Newer kernels would spend a quarter of an emulated CPU on DAMON's statistics.
+_CMDLINE = ("quiet panic=-1 oops=panic mitigations=off init_on_alloc=0 nokaslr cryptomgr.notests "
+            "damon_stat.enabled=0")
 _REAL_CLOCK = ["-accel", "tcg,thread=multi"]
 _INSTRUCTION_CLOCK = ["-accel", "tcg,thread=single", "-icount", "shift=0,sleep=off"]
 

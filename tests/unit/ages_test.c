@@ -129,13 +129,13 @@ static int percent_of_pressure(uint64_t total, uint64_t free, uint64_t available
 
 static void pressure_follows_what_is_left_and_stalls(void **state UNUSED)
 {
-    assert_int_equal(percent_of_pressure(40 * GIB, GIB, 9 * GIB, 0), 0);
-    assert_int_equal(percent_of_pressure(40 * GIB, GIB, 5 * GIB, 0), 50);
-    assert_int_equal(percent_of_pressure(40 * GIB, GIB, 2 * GIB, 0), 100);
+    assert_int_equal(percent_of_pressure(64 * GIB, GIB, 9 * GIB, 0), 0);
+    assert_int_equal(percent_of_pressure(64 * GIB, GIB, 5 * GIB, 0), 50);
+    assert_int_equal(percent_of_pressure(64 * GIB, GIB, 2 * GIB, 0), 100);
     assert_int_equal(percent_of_pressure(1024 * GIB, GIB, 17 * GIB, 0), 0);
     /* The page cache is thrashing; or someone else is at a limit, with plenty free. */
-    assert_int_equal(percent_of_pressure(40 * GIB, GIB, 20 * GIB, 0.2), 100);
-    assert_int_equal(percent_of_pressure(40 * GIB, 20 * GIB, 20 * GIB, 0.2), 0);
+    assert_int_equal(percent_of_pressure(64 * GIB, GIB, 20 * GIB, 0.2), 25);
+    assert_int_equal(percent_of_pressure(64 * GIB, 20 * GIB, 20 * GIB, 0.2), 0);
 }
 
 static void generations_are_read_for_every_node(void **state UNUSED)

@@ -237,7 +237,7 @@ static void zeros_are_dropped_and_the_rest_compressed(void **state UNUSED)
 {
     struct bench *bench = bench_create(PAGER_MEMFD, 0);
     uint64_t page_bytes = host_page_bytes();
-    const uint64_t stored_bytes[] = {page_bytes, page_bytes / 16, 0};
+    const uint64_t stored_bytes[] = {page_bytes, page_bytes / 64, 0};
     struct vmm_error error;
 
     for (size_t i = 0; i < ARRAY_SIZE(stored_bytes); i++) {

@@ -340,6 +340,7 @@ static void a_waking_brings_back_what_the_last_one_needed(void **state UNUSED)
     struct rig *rig = rig_create((struct pager_config){.backing = PAGER_MEMFD});
     uint64_t pages = rig->layout.pages, needed = 0, evicted;
     unsigned rousings = 0;
+    struct vmm_error error = {0};
     struct wake *wake = wake_create(&rig->layout, count_rousing, &rousings);
 
     assert_non_null(wake);
@@ -355,14 +356,14 @@ static void a_waking_brings_back_what_the_last_one_needed(void **state UNUSED)
     wake_note_sleep(wake);
     wake_note_refault(wake, 50, 1);
     assert_int_equal(rousings, 2);
-    wake_recall(wake, rig->pager);
+    assert_true(wake_recall(wake, rig->pager));
     assert_int_equal(stats_of(rig).evicted_pages, pages - needed);
     for (uint64_t page = 0; page < pages; page += 50)
         assert_int_equal(rig_peek(rig, page, 0), page + 1);
     assert_int_equal(stats_of(rig).refaults, 0);
 
     assert_ok(rig_evict(rig, 0, pages, &evicted));
-    wake_recall(wake, rig->pager);
+    assert_false(wake_recall(wake, rig->pager));
     assert_int_equal(stats_of(rig).evicted_pages, pages);
     free(wake);
     rig_destroy(rig);

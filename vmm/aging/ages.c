@@ -51,7 +51,8 @@ int ages_init(struct ages *ages, uint64_t pages, uint64_t period_ns, uint32_t wi
 {
     uint64_t words = bitmap_words(pages), groups = div_round_up(pages, SAMPLE_PAGES);
 
-    *ages = (struct ages){.pages = pages, .period_ns = period_ns, .window = window};
+    *ages = (struct ages){
+        .pages = pages, .period_ns = period_ns, .fault_ns = AGES_FAULT_NS, .window = window};
     ages->hot = hot;
     ages->words = calloc(words, sizeof(*ages->words));
     ages->seen = calloc(pages, sizeof(*ages->seen));
@@ -78,7 +79,7 @@ static void choose_sample(struct ages *ages)
     uint64_t groups = div_round_up(ages->pages, SAMPLE_PAGES);
 
     ages->sample_ns +=
-        (int64_t)min_u64(ages->period_ns / SAMPLE_SHARE, (uint64_t)SAMPLE_LIMIT * AGES_FAULT_NS);
+        (int64_t)min_u64(ages->period_ns / SAMPLE_SHARE, SAMPLE_LIMIT * ages->fault_ns);
     for (uint64_t i = 0; i < groups && ages->sample_ns > 0; i++) {
         uint64_t page = ages->hand * SAMPLE_PAGES;
         struct ages_word *word = &ages->words[page / AGES_WORD_PAGES];
@@ -86,7 +87,7 @@ static void choose_sample(struct ages *ages)
             word_mask(page % AGES_WORD_PAGES, SAMPLE_PAGES) & word->proven & ~word->armed;
 
         word->sampled |= chosen;
-        ages->sample_ns -= (int64_t)count_bits(chosen) * AGES_FAULT_NS;
+        ages->sample_ns -= (int64_t)(count_bits(chosen) * ages->fault_ns);
         ages->hand = (ages->hand + ages->stride) % groups;
     }
     if (ages->sample_ns > 0)
@@ -168,7 +169,7 @@ void ages_armed(struct ages *ages, uint64_t index, uint64_t pages)
 
 void ages_end(struct ages *ages, double progress)
 {
-    uint64_t cost_ns = ages->faults * AGES_FAULT_NS;
+    uint64_t cost_ns = ages->faults * ages->fault_ns;
 
     ages->surveying = false;
     ages->budget_ns += (int64_t)(ages->period_ns / BUDGET_SHARE) - (int64_t)cost_ns;

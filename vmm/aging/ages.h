@@ -18,6 +18,8 @@
 
 /* What a fault on an armed page is taken to cost. Shadow paging comes near it; others cost less. */
 #define AGES_FAULT_NS 25000
+/* One that a handler serves. */
+#define AGES_HANDLED_FAULT_NS 75000
 
 struct ages_word {
     uint64_t armed;   /* and not accessed since */
@@ -27,7 +29,9 @@ struct ages_word {
 };
 
 struct ages {
-    uint64_t pages, period_ns;
+    uint64_t pages;
+    /* The guest's own time in a period, and a fault's cost. The caller may change both. */
+    uint64_t period_ns, fault_ns;
     uint32_t window; /* a page is hot until it has been idle for this many passes */
     uint32_t now;
     double fraction; /* of a pass, beyond `now` */

@@ -107,8 +107,11 @@ static int64_t find_victims(struct page_aging *aging, const struct sweep *sweep,
 static int evict_block(struct page_aging *aging, struct sweep *sweep, struct vmm_error *err)
 {
     struct extent extent = extent_of(aging, aging->hand);
-    uint64_t victims[MAX_BLOCK_WORDS], pages = extent.end - extent.first, batch_pages = pages;
+    uint64_t victims[MAX_BLOCK_WORDS], pages = extent.end - extent.first;
+    /* Other memory is copied on its way out, and the room for that is kept. */
+    uint64_t batch_pages = aging->huge.blocks ? pages : AGES_WORD_PAGES;
     uint64_t unit_pages = aging->memory->layout.unit_pages;
+    uint64_t before = sweep->evicted_pages;
     int64_t found = find_victims(aging, sweep, victims, err);
     int ret = 0;
 
@@ -142,9 +145,8 @@ static int evict_block(struct page_aging *aging, struct sweep *sweep, struct vmm
         }
     }
     /* What comes back may be used in another way. */
-    if (aging->huge.blocks && (uint64_t)found == pages &&
-        aging->huge.blocks[aging->hand].state == BLOCK_HUGE)
-        aging->huge.blocks[aging->hand] = (struct block_age){BLOCK_SMALL};
+    if (aging->huge.blocks && sweep->evicted_pages - before == pages)
+        aging->huge.blocks[aging->hand] = (struct block_age){BLOCK_SMALL, .returning = true};
     return ret;
 }
 

@@ -4,18 +4,21 @@
  *
  *   HUGE -> PROBED -> OPEN -> SMALL -> HUGE
  *
- * A probe arms a few pages. If all come back the block is dense, and is mended at once. Otherwise
- * the rest are armed for one window. It is then mended too, unless it is mostly cold and memory is
- * wanted. What a look found stands for the block until the next, and the blocks that have had none
- * are taken to be like the others.
+ * A probe arms a few pages. If nearly all come back the block is dense, and is mended at once.
+ * Otherwise the rest are armed for one window. It is then mended too, unless it is mostly cold and
+ * memory is wanted. What a look found stands for the block until the next, and the blocks that have
+ * had none are taken to be like the others.
  */
 #include <stdlib.h>
 
 #include "vmm/aging/page_aging.h"
 
-/* What these are taken to cost the guest: a fault on a huge page; a split, a probe and a mend. */
-#define HUGE_FAULT_NS 200000
-#define LOOK_NS       (2 * NS_PER_MS)
+/* A fault on a huge page is taken to cost this many on small ones. */
+#define HUGE_FAULT_TIMES 8
+/* And one on small pages that go as one, this many of those. */
+#define SMALL_FAULT_TIMES 4
+/* A split, a probe and a mend. */
+#define LOOK_NS (3 * NS_PER_MS)
 
 /* Shares of the time, as divisors. */
 #define ARMING_SHARE        400 /* for faults on hot blocks */
@@ -24,11 +27,14 @@
 #define RUSH_SHARE          8 /* for looks that are sure to free wanted memory */
 #define MEND_SHARE          16
 
-#define MAX_BUDGET_NS  ((int64_t)(40 * NS_PER_MS))
-#define PROBE_PAGES    UINT64_C(0xf) /* of each word */
-#define RELOOK_WINDOWS 8             /* the least time between two looks into a block */
-#define MAX_MEND_LEVEL 8
-#define VERDICT_WEIGHT 8 /* how many looks `sparse_share` is an average of */
+#define MAX_BUDGET_NS    ((int64_t)(48 * NS_PER_MS))
+#define PROBE_PAGES      UINT64_C(0x100000001) /* of each word */
+#define PROBE_MISS_SHARE 8                     /* of them may stay idle in a dense block */
+#define RELOOK_WINDOWS   8                     /* the least time between two looks into a block */
+#define FILLING_SHARE    8 /* a block that gains this much in a pass is not armed until it stops */
+#define MAX_MEND_LEVEL   8
+#define VERDICT_WEIGHT   8 /* how many verdicts a share is an average of */
+#define TOLERATED_WASTE  0.3
 
 static uint64_t block_pages(const struct page_aging *aging)
 {
@@ -56,7 +62,8 @@ int huge_init(struct page_aging *aging, struct vmm_error *err)
                                       .stride = ages_stride(aging->blocks),
                                       .budget_ns = MAX_BUDGET_NS,
                                       .density = 1,
-                                      .sparse_share = 0.5};
+                                      .sparse_share = 0.5,
+                                      .waste_share = 0.5};
     return aging->huge.blocks && aging->huge.pattern ? 0 : error_no_memory(err);
 }
 
@@ -101,6 +108,17 @@ static void choose(struct page_aging *aging, bool (*fits)(const struct page_agin
     }
 }
 
+/* An idle guest gets only what it asks for, so that its wakings are remembered as they are. */
+void huge_advise(struct page_aging *aging)
+{
+    bool dense = aging->huge.blocks && aging->huge.waste_share < TOLERATED_WASTE;
+
+    if (aging->store)
+        cold_store_expect(aging->store, aging->thrift.idle ? HINT_SPARSE
+                                        : dense            ? HINT_WHOLE
+                                                           : HINT_NONE);
+}
+
 void huge_begin(struct page_aging *aging)
 {
     struct huge_aging *huge = &aging->huge;
@@ -109,11 +127,13 @@ void huge_begin(struct page_aging *aging)
 
     if (!huge->blocks)
         return;
-    huge->rest_passes = div_round_up(huge->hot_blocks * HUGE_FAULT_NS * share + 1, period_ns);
+    huge->rest_passes = div_round_up(
+        huge->hot_blocks * HUGE_FAULT_TIMES * aging->ages.fault_ns * share + 1, period_ns);
     /* When hot blocks turn out to have cooled, others will have too. */
     huge->surveying = !huge->surveying && huge->cooled * 2 > huge->tested;
     huge->hot_blocks = huge->tested = huge->cooled = huge->mend_ns = 0;
     huge->pass++;
+    huge_advise(aging);
     if (aging->ages.stalled)
         return;
 
@@ -126,7 +146,7 @@ void huge_begin(struct page_aging *aging)
         huge->rush_ns = (huge->rush_ns < 0 ? huge->rush_ns : 0) +
                         (int64_t)((double)period_ns / RUSH_SHARE * huge->sparse_share);
         choose(aging, may_free_memory, &huge->rush_ns,
-               (int64_t)LOOK_NS + (int64_t)(faults * AGES_FAULT_NS));
+               (int64_t)LOOK_NS + (int64_t)(faults * (double)aging->ages.fault_ns));
     }
     /* What is left over is not spent all at once. */
     int64_t spare_ns = huge->budget_ns - MAX_BUDGET_NS / 2;
@@ -172,29 +192,51 @@ static void learn(struct page_aging *aging, uint64_t index)
         aging->huge.pattern[word] = ages_hot(&aging->ages, word);
     block->known = count_in(aging, aging->huge.pattern, index);
     block->looked_ns = monotonic_ns();
+    block->unused_pages = 0;
+}
+
+static void judge(double *share, bool verdict)
+{
+    *share += (verdict - *share) / VERDICT_WEIGHT;
 }
 
 static void end_look(struct page_aging *aging, uint64_t index, uint64_t hot_pages)
 {
     struct huge_aging *huge = &aging->huge;
+    struct block_age *block = &huge->blocks[index];
+    bool sparse = is_sparse(aging, hot_pages);
 
     learn(aging, index);
-    huge->sparse_share += (is_sparse(aging, hot_pages) - huge->sparse_share) / VERDICT_WEIGHT;
-    huge->blocks[index].state = BLOCK_SMALL;
+    block->state = BLOCK_SMALL;
+    if (hot_pages)
+        judge(&huge->sparse_share, sparse);
+    /* Few of those that return get a look, so one speaks for many. */
+    if (hot_pages && sparse && block->returned)
+        huge->waste_share = (1 + huge->waste_share) / 2;
+    block->returned = false;
 }
 
-/* If the kernel has no huge page to give, the block's idle pages are armed again. */
+static uint64_t own_cpu_ns(void)
+{
+    return thread_cpu_ns(&(struct thread){pthread_self(), .started = true});
+}
+
+/*
+ * The kernel may have no huge page to give. Pages that are moved aside can go as one all the same.
+ * Otherwise those that were idle are armed again.
+ */
 static int mend(struct page_aging *aging, uint64_t index, struct vmm_error *err)
 {
     struct block_age *block = &aging->huge.blocks[index];
     struct extent extent = extent_of(aging, index);
-    uint64_t start_ns = monotonic_ns();
+    uint64_t start_ns = own_cpu_ns();
     int ret = 0;
 
     block->mend_at = aging->ages.now +
                      (uint32_t)min_u64((uint64_t)aging->ages.window << block->mends, INT32_MAX);
     block->mends += block->mends < MAX_MEND_LEVEL;
-    if (pager_mend(aging->pager, extent.first)) {
+    block->small = !pager_mend(aging->pager, extent.first);
+    if (!block->small || aging->memory->layout.arms_aside) {
         block->state = BLOCK_HUGE;
         block->armed = false;
     }
@@ -208,8 +250,18 @@ static int mend(struct page_aging *aging, uint64_t index, struct vmm_error *err)
         else
             ret = watch_arm(aging, word, idle, err);
     }
-    aging->huge.mend_ns += monotonic_ns() - start_ns;
+    aging->huge.mend_ns += own_cpu_ns() - start_ns;
     return ret;
+}
+
+static bool mend_must_wait(const struct page_aging *aging, const struct block_age *block)
+{
+    return (int32_t)(aging->ages.now - block->mend_at) < 0;
+}
+
+static bool has_time_to_mend(const struct page_aging *aging)
+{
+    return aging->huge.mend_ns <= aging->settings.period_ms * NS_PER_MS / MEND_SHARE;
 }
 
 static bool is_worth_mending(const struct page_aging *aging, uint64_t index, uint64_t hot_pages)
@@ -217,47 +269,53 @@ static bool is_worth_mending(const struct page_aging *aging, uint64_t index, uin
     struct extent extent = extent_of(aging, index);
     uint64_t missing = 0;
 
-    if (extent.end - extent.first < block_pages(aging) ||
-        (int32_t)(aging->ages.now - aging->huge.blocks[index].mend_at) < 0 ||
-        aging->huge.mend_ns > aging->ages.period_ns / MEND_SHARE)
+    if (extent.end - extent.first < block_pages(aging))
         return false;
     for (uint64_t word = extent.word; word < extent.end_word; word++)
         missing |= ~(aging->accessed[word] | aging->ages.words[word].armed);
-    if (missing)
-        return aging->demand != DEMAND_HIGH && 4 * hot_pages >= 3 * block_pages(aging);
-    return aging->demand == DEMAND_NONE || !is_sparse(aging, hot_pages);
+    return missing ? 4 * hot_pages >= 3 * block_pages(aging)
+                   : aging->demand == DEMAND_NONE || !is_sparse(aging, hot_pages);
 }
 
 static int age_small(struct page_aging *aging, uint64_t index, struct vmm_error *err)
 {
     struct block_age *block = &aging->huge.blocks[index];
-    uint64_t to_arm[MAX_BLOCK_WORDS], hot_pages;
+    uint64_t to_arm[MAX_BLOCK_WORDS], hot_pages, were_hot = count_in(aging, aging->ages.hot, index);
     bool looked =
         block->state == BLOCK_OPEN && aging->ages.now - block->opened >= aging->ages.window;
+    int ret = 0;
 
     watch_observe(aging, index, to_arm);
     hot_pages = count_in(aging, aging->ages.hot, index);
     if (looked) {
         end_look(aging, index, hot_pages);
-        aging->huge.budget_ns -= (int64_t)(hot_pages * AGES_FAULT_NS);
+        aging->huge.budget_ns -= (int64_t)(hot_pages * aging->ages.fault_ns);
     }
-    if (block->state != BLOCK_SMALL || !is_worth_mending(aging, index, hot_pages))
+    if (block->state != BLOCK_SMALL)
         return watch_arm_all(aging, index, to_arm, err);
-    /* Pages that have only just come in look hot, whether they are or not. */
-    if (!looked) {
-        learn(aging, index);
-        block->known &= is_sparse(aging, hot_pages);
+    if (is_worth_mending(aging, index, hot_pages) && !mend_must_wait(aging, block)) {
+        /* Its turn will come, and arming its pages meanwhile would cost more than that. */
+        if (!has_time_to_mend(aging))
+            return 0;
+        /* Pages that have only just come in look hot, whether they are or not. */
+        if (!looked) {
+            learn(aging, index);
+            block->known &= is_sparse(aging, hot_pages);
+        }
+        ret = mend(aging, index, err);
     }
-
-    int ret = mend(aging, index, err);
-
-    return ret || block->state == BLOCK_HUGE ? ret : watch_arm_all(aging, index, to_arm, err);
+    if (ret || block->state == BLOCK_HUGE ||
+        hot_pages >= were_hot + block_pages(aging) / FILLING_SHARE)
+        return ret;
+    return watch_arm_all(aging, index, to_arm, err);
 }
 
 static int age_probed(struct page_aging *aging, uint64_t index, struct vmm_error *err)
 {
     struct extent extent = extent_of(aging, index);
-    bool dense = count_in(aging, aging->accessed, index) == block_pages(aging);
+    uint64_t probed = aging->block_words * (uint64_t)__builtin_popcountll(PROBE_PAGES);
+    uint64_t missed = block_pages(aging) - count_in(aging, aging->accessed, index);
+    bool dense = missed * PROBE_MISS_SHARE <= probed;
 
     for (uint64_t word = extent.word; word < extent.end_word; word++) {
         uint64_t back = aging->accessed[word] & PROBE_PAGES;
@@ -268,6 +326,7 @@ static int age_probed(struct page_aging *aging, uint64_t index, struct vmm_error
     if (!dense)
         return open_block(aging, index, BLOCK_OPEN, UINT64_MAX, err);
     end_look(aging, index, block_pages(aging));
+    aging->huge.blocks[index].unused_pages = (uint16_t)(missed * block_pages(aging) / probed);
     return mend(aging, index, err);
 }
 
@@ -277,23 +336,29 @@ static int age_used(struct page_aging *aging, uint64_t index, struct vmm_error *
     struct block_age *block = &huge->blocks[index];
     struct extent extent = extent_of(aging, index);
 
+    bool back = block->armed;
+
+    block->proven |= back;
     /* It has outlasted a fault, so mending it was not in vain. */
-    if (block->armed) {
-        block->proven = true;
+    if (back && !block->small) {
         block->mend_at = aging->ages.now;
         block->mends = 0;
     }
     block->armed = false;
     assume_used(aging, index);
-    if (block->chosen) {
-        bool sure = block->known ? may_free_memory(aging, index) : huge->sparse_share > 0.75;
+    /* One that has not just come back may be idle, and would cost a fault a page once it is not. */
+    if (block->chosen && back) {
+        bool sure = block->known && may_free_memory(aging, index);
 
         block->mend_at = aging->ages.now;
         return sure ? open_block(aging, index, BLOCK_OPEN, UINT64_MAX, err)
                     : open_block(aging, index, BLOCK_PROBED, PROBE_PAGES, err);
     }
-    huge->hot_blocks += block->proven;
-    if (block->proven && !huge->surveying && (huge->pass + index) % huge->rest_passes)
+    if (block->small && block->proven && !mend_must_wait(aging, block) && has_time_to_mend(aging))
+        return mend(aging, index, err);
+    huge->hot_blocks += block->proven ? block->small ? SMALL_FAULT_TIMES : 1 : 0;
+    if (block->proven && !block->chosen && !huge->surveying &&
+        (huge->pass + index) % huge->rest_passes)
         return 0;
     block->armed = true;
     block->tested = block->proven;
@@ -311,15 +376,22 @@ int huge_age(struct page_aging *aging, uint64_t index, struct vmm_error *err)
     huge->tested += block->tested;
     huge->cooled += block->tested && !accessed;
     block->tested = false;
+    if (block->returning && block->armed) {
+        judge(&huge->waste_share, !accessed);
+        block->returning = false;
+        block->returned = true;
+    }
     /* Faults, discards and the kernel split and make huge pages too. */
     if (accessed && block->state <= BLOCK_HUGE) {
-        enum block_state state = accessed == block_pages(aging) &&
-                                         pager_is_huge(aging->pager, extent_of(aging, index).first)
-                                     ? BLOCK_HUGE
-                                     : BLOCK_SMALL;
+        bool whole = accessed == block_pages(aging);
+        bool small = !whole || !pager_is_huge(aging->pager, extent_of(aging, index).first);
+        bool goes_as_one = whole && block->state == BLOCK_HUGE && aging->memory->layout.arms_aside;
+        enum block_state state = !small || goes_as_one ? BLOCK_HUGE : BLOCK_SMALL;
 
         if (state != block->state)
-            *block = (struct block_age){state, block->mends, .mend_at = block->mend_at};
+            *block = (struct block_age){state, block->mends, .returning = block->returning,
+                                        .mend_at = block->mend_at};
+        block->small = small;
     }
     if (block->state == BLOCK_PROBED)
         return age_probed(aging, index, err);
@@ -362,7 +434,7 @@ void huge_estimate(struct page_aging *aging)
         } else if (!block->known) {
             guessed += hot_pages;
         } else {
-            known += hot_pages;
+            known += hot_pages - min_u64(hot_pages, block->unused_pages);
             known_blocks++;
             if (block->state != BLOCK_SMALL)
                 oldest_ns = min_u64(oldest_ns, block->looked_ns);

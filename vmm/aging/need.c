@@ -10,13 +10,17 @@
 #include "vmm/base/util.h"
 
 /* Pressure begins when less than this share is available, and is full at a quarter of that. */
-#define COMFORT_SHARE     5
+#define COMFORT_SHARE     8
 #define MAX_COMFORT_BYTES (16 * GIB)
 #define FLOOR_SHARE       4
 #define STEP_SHARE        16
-/* Or when tasks stall for more than the first share of the time, and is full at the second. */
-#define LEAST_STALL 0.001
-#define FULL_STALL  0.1
+/*
+ * Or when tasks stall for more than the first share of the time, and grows up to the second. Stalls
+ * outlast their cause, as while swapped pages return, so they alone never make it high.
+ */
+#define LEAST_STALL        0.001
+#define FULL_STALL         0.1
+#define MAX_STALL_PRESSURE 0.25
 /* Stalls are averaged over about this long. */
 #define STALL_WINDOW_NS (2 * NS_PER_SEC)
 #define MAX_LEVELS      16
@@ -55,8 +59,9 @@ struct shortage need_judge(const struct supply *supply)
     double pressure =
         between((double)supply->available_bytes, (double)comfort, (double)comfort / FLOOR_SHARE);
     /* With plenty free, whoever stalls is up against a limit of their own. */
-    double stall =
-        supply->free_bytes < comfort ? between(supply->stall_share, LEAST_STALL, FULL_STALL) : 0;
+    double stall = supply->free_bytes < comfort
+                       ? MAX_STALL_PRESSURE * between(supply->stall_share, LEAST_STALL, FULL_STALL)
+                       : 0;
 
     return (struct shortage){stall > pressure ? stall : pressure, comfort / STEP_SHARE + 1};
 }

@@ -18,7 +18,7 @@
 enum demand {
     DEMAND_NONE,
     DEMAND_SOME, /* huge pages that are mostly cold are split */
-    DEMAND_HIGH, /* and nothing is brought back to mend one */
+    DEMAND_HIGH, /* and hot ones are armed more often */
 };
 
 enum block_state {
@@ -33,9 +33,13 @@ struct block_age {
     uint8_t mends;            /* in a row that did not last */
     bool armed, proven;       /* as for a page, while it is huge */
     bool tested;              /* the last pass armed it although it was proven */
+    bool returning;           /* it was evicted whole, and has not been armed since */
+    bool small;               /* it is aged as one, although the kernel had no huge page */
+    bool returned;            /* after that, until its first look */
     bool chosen;              /* to be looked into */
     bool known;               /* `pattern` has what a look found hot */
     bool ever_opened;         /* so its pages' ages are sure only since `opened` */
+    uint16_t unused_pages;    /* of `pattern`, by what a probe found */
     uint32_t opened, mend_at; /* in the ages' time */
     uint64_t looked_ns;
 };
@@ -50,14 +54,17 @@ struct huge_aging {
     uint64_t mend_ns;           /* spent in this pass */
     int64_t budget_ns, rush_ns; /* for looks; for those that may free wanted memory */
     double density;             /* of the hot blocks that are known */
-    double sparse_share;        /* of recent looks, those that found it mostly cold */
+    double sparse_share;        /* of recent looks, those that found a block mostly cold */
+    double waste_share; /* of the blocks that came back whole, those that were little used */
 };
 
 struct thrift {
     uint64_t polled_ns, cpu_ns, refault_cost_ns; /* at the last poll */
     int64_t stall_credit_ns, busy_ns;
     uint64_t wanted_until_ns;
+    uint64_t woken_ns;
     bool idle;
+    bool keeping;         /* the pages of the guest's wakings are not armed, and so stay */
     uint32_t pass, depth; /* in this pass nothing was left that is idle for longer than this */
 };
 
@@ -147,6 +154,9 @@ void huge_free(struct page_aging *aging);
 /* A pass is huge_begin(), then huge_age() for each block once it is scanned. */
 void huge_begin(struct page_aging *aging);
 int huge_age(struct page_aging *aging, uint64_t block, struct vmm_error *err);
+
+/* Tells the store how much a refault should bring back. */
+void huge_advise(struct page_aging *aging);
 
 /* Before a part of a scanned block is evicted. */
 int huge_split(struct page_aging *aging, uint64_t block, struct vmm_error *err);

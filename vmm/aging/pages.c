@@ -114,6 +114,8 @@ int page_aging_create(struct guest_memory *memory, const struct aging_settings *
     };
     ret = ages_init(&aging->ages, pages, settings->period_ms * NS_PER_MS,
                     passes_in(aging, settings->window_ms), memory->heat.hot, err);
+    if (memory->layout.arms_aside)
+        aging->ages.fault_ns = AGES_HANDLED_FAULT_NS;
     if (!ret && (!aging->accessed || (settings->need && !aging->wake)))
         ret = error_no_memory(err);
     if (!ret)

@@ -18,11 +18,12 @@
 #include "vmm/base/host.h"
 #include "vmm/base/util.h"
 
-/* Space is handed out in sixteenths of a page. A word of the bitmap is thus whole disk blocks. */
-#define GRANULES_PER_PAGE 16
+/* Space is handed out in 64ths of a page. A word of the bitmap is thus whole disk blocks. */
+#define GRANULES_PER_PAGE 64
 #define GRANULES_PER_WORD 64
 /* A page is compressed only if that saves an eighth. */
-#define MAX_PACKED_GRANULES 14
+#define MAX_PACKED_GRANULES 56
+#define ACCELERATION        4 /* lz4 then gives up on what does not compress sooner */
 #define MAX_PAGE_BYTES      (64 * KIB)
 #define WRITE_BYTES         (256 * KIB)
 
@@ -42,6 +43,7 @@ struct cold_store {
     uint64_t *used;        /* by granule; set under the lock */
     uint64_t *freed;       /* by word of `used`: it may have become a hole */
     _Atomic uint64_t used_granules;
+    _Atomic enum page_hint hint;
     atomic_bool touched; /* fetched from or freed since the last flush */
 
     pthread_mutex_t lock; /* for saving, and for the rest */
@@ -138,8 +140,8 @@ static int write_pending(struct cold_store *store, struct vmm_error *err)
 static int save_page(struct cold_store *store, uint64_t page, const void *data,
                      struct vmm_error *err)
 {
-    int packed = LZ4_compress_default(data, store->packed, (int)store->page_bytes,
-                                      (int)(MAX_PACKED_GRANULES * store->granule_bytes));
+    int packed = LZ4_compress_fast(data, store->packed, (int)store->page_bytes,
+                                   (int)(MAX_PACKED_GRANULES * store->granule_bytes), ACCELERATION);
     size_t length = packed > 0 ? (size_t)packed : store->page_bytes;
     size_t padded = align_up(length, store->granule_bytes);
     uint64_t granule = allocate(store, padded / store->granule_bytes);
@@ -235,6 +237,18 @@ static int fetch(struct page_source *source, struct page_fetch *request, struct 
     return ret;
 }
 
+static enum page_hint hint(struct page_source *source, uint64_t first, uint64_t count)
+{
+    (void)first;
+    (void)count;
+    return CONTAINER_OF(source, struct cold_store, interface.source)->hint;
+}
+
+void cold_store_expect(struct cold_store *store, enum page_hint expected)
+{
+    store->hint = expected;
+}
+
 static bool word_is_free(const struct cold_store *store, uint64_t word)
 {
     return !__atomic_load_n(&store->used[word], __ATOMIC_RELAXED);
@@ -297,6 +311,7 @@ int cold_store_create(int fd, uint64_t pages, size_t page_bytes, uint64_t limit_
         return error_no_memory(err);
     store->interface.sink.save = save;
     store->interface.source.fetch = fetch;
+    store->interface.source.hint = hint;
     store->interface.forget = forget;
     store->wake = wake;
     store->fd = fd;

@@ -37,6 +37,9 @@ struct page_store *cold_store_interface(struct cold_store *store);
  */
 int cold_store_flush(struct cold_store *store, bool cached, struct vmm_error *err);
 
+/* HINT_WHOLE is for huge pages that left in one piece. With HINT_SPARSE nothing is guessed. */
+void cold_store_expect(struct cold_store *store, enum page_hint expected);
+
 /* What has been saved since the last flush. */
 uint64_t cold_store_unflushed_bytes(const struct cold_store *store);
 

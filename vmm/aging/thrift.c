@@ -22,7 +22,10 @@
 /* A guest that has used less than this share of a CPU for so long keeps only what it used in it. */
 #define IDLE_SHARE 20
 #define IDLE_MS    UINT64_C(10000)
+/* And what its wakings use, for so long after one that found a page gone. */
+#define KEEP_MS UINT64_C(600000)
 
+#define LEAST_OWN_SHARE 8
 #define STEP_BYTES                                                                                 \
     (8 * MIB) /* between looks at the pressure, and at whether the guest has woken                 \
                */
@@ -50,6 +53,16 @@ static void keep_accounts(struct page_aging *aging, uint64_t guest_cpu_ns)
                                   0, most_busy_ns)
                           : most_busy_ns;
     thrift->idle = !thrift->busy_ns;
+    /* What aging may cost is a share of the guest's own time, which a crowded host cuts. */
+    if (thrift->polled_ns) {
+        uint64_t period_ns = aging->settings.period_ms * NS_PER_MS;
+        double own_ns = thrift->idle ? (double)elapsed_ns : (double)(guest_cpu_ns - thrift->cpu_ns);
+        double mean_ns = ((double)aging->ages.period_ns + own_ns) * (double)period_ns /
+                         (double)((int64_t)period_ns + elapsed_ns);
+
+        aging->ages.period_ns = (uint64_t)clamp(
+            (int64_t)mean_ns, (int64_t)(period_ns / LEAST_OWN_SHARE), (int64_t)period_ns);
+    }
     thrift->polled_ns = now_ns;
     thrift->cpu_ns = guest_cpu_ns;
     thrift->refault_cost_ns = cost_ns;
@@ -93,9 +106,12 @@ uint64_t thrift_tend(struct aging_method *method, uint64_t guest_cpu_ns)
     struct page_aging *aging = aging_of(method);
     struct thrift *thrift = &aging->thrift;
     bool more = false;
+    bool woken = wake_recall(aging->wake, aging->pager);
 
-    wake_recall(aging->wake, aging->pager);
+    if (woken)
+        thrift->woken_ns = monotonic_ns();
     keep_accounts(aging, guest_cpu_ns);
+    huge_advise(aging);
 
     struct shortage shortage = need_read(aging->settings.need);
 
@@ -108,11 +124,13 @@ uint64_t thrift_tend(struct aging_method *method, uint64_t guest_cpu_ns)
         aging->demand = DEMAND_SOME;
     else
         aging->demand = DEMAND_NONE;
+    thrift->keeping = aging->demand != DEMAND_HIGH && thrift->woken_ns &&
+                      monotonic_ns() - thrift->woken_ns < KEEP_MS * NS_PER_MS;
 
     if (shortage.pressure > 0 &&
         (thrift->stall_credit_ns >= 0 || shortage.pressure >= SEVERE_PRESSURE))
         more = give(aging, min_u64(shortage.step_bytes, STEP_BYTES), age_ms_at(shortage.pressure));
     if (!more && thrift->idle)
         more = give(aging, STEP_BYTES, IDLE_MS);
-    return deadline_after_ms(more ? 0 : thrift->idle ? QUIET_POLL_MS : POLL_MS);
+    return deadline_after_ms(more ? 0 : thrift->idle && !woken ? QUIET_POLL_MS : POLL_MS);
 }

@@ -6,7 +6,7 @@
 #include "vmm/base/util.h"
 
 /* The most that is remembered, and so the most that a wrong guess costs. */
-#define MAX_BYTES (12 * MIB)
+#define MAX_BYTES (16 * MIB)
 
 struct wake {
     void (*rouse)(void *opaque);
@@ -15,7 +15,7 @@ struct wake {
 
     pthread_mutex_t lock;
     bool asleep, due;
-    uint64_t quota;    /* how many more pages this waking may add */
+    uint64_t quota;    /* how many more pages the next waking may add */
     uint64_t added;    /* in all; the latest `capacity` are in the ring */
     uint64_t *in_ring; /* by page */
     uint64_t ring[];
@@ -38,7 +38,21 @@ void wake_note_sleep(struct wake *wake)
 {
     pthread_mutex_lock(&wake->lock);
     wake->asleep = true;
+    wake->quota = wake->capacity;
     pthread_mutex_unlock(&wake->lock);
+}
+
+static void remember(struct wake *wake, uint64_t page)
+{
+    uint64_t *slot = &wake->ring[wake->added % wake->capacity];
+
+    if (!wake->quota || bitmap_test(wake->in_ring, page))
+        return;
+    if (wake->added++ >= wake->capacity)
+        bitmap_clear(wake->in_ring, *slot, 1);
+    *slot = page;
+    bitmap_set(wake->in_ring, page, 1);
+    wake->quota--;
 }
 
 void wake_note_refault(struct wake *wake, uint64_t first, uint64_t count)
@@ -46,27 +60,30 @@ void wake_note_refault(struct wake *wake, uint64_t first, uint64_t count)
     pthread_mutex_lock(&wake->lock);
     bool woken = wake->asleep;
 
-    if (woken) {
-        wake->asleep = false;
-        wake->due = true;
-        wake->quota = wake->capacity;
-    }
-    for (uint64_t page = first; page < first + count && wake->quota; page++) {
-        uint64_t *slot = &wake->ring[wake->added % wake->capacity];
-
-        if (bitmap_test(wake->in_ring, page))
-            continue;
-        if (wake->added++ >= wake->capacity)
-            bitmap_clear(wake->in_ring, *slot, 1);
-        bitmap_set(wake->in_ring, *slot = page, 1);
-        wake->quota--;
-    }
+    wake->asleep = false;
+    wake->due |= woken;
+    /* More than a word is a guess of the pager's, which it can make again. */
+    for (uint64_t page = first; count <= 64 && page < first + count; page++)
+        remember(wake, page);
     pthread_mutex_unlock(&wake->lock);
     if (woken)
         wake->rouse(wake->opaque);
 }
 
-void wake_recall(struct wake *wake, struct pager *pager)
+void wake_note_use(struct wake *wake, uint64_t word, uint64_t pages)
+{
+    pthread_mutex_lock(&wake->lock);
+    for (; pages; pages &= pages - 1)
+        remember(wake, word * 64 + (uint64_t)__builtin_ctzll(pages));
+    pthread_mutex_unlock(&wake->lock);
+}
+
+uint64_t wake_pages(const struct wake *wake, uint64_t word)
+{
+    return __atomic_load_n(&wake->in_ring[word], __ATOMIC_RELAXED);
+}
+
+bool wake_recall(struct wake *wake, struct pager *pager)
 {
     uint64_t pages = pager_layout(pager)->pages;
 
@@ -85,4 +102,5 @@ void wake_recall(struct wake *wake, struct pager *pager)
         pthread_mutex_lock(&wake->lock);
     }
     pthread_mutex_unlock(&wake->lock);
+    return end > 0;
 }

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "vmm/aging/page_aging.h"
+#include "vmm/aging/wake.h"
 
 void watch_adopt(struct page_aging *aging, uint64_t block)
 {
@@ -43,6 +44,9 @@ int watch_scan(struct page_aging *aging, uint64_t block, struct vmm_error *err)
  */
 int watch_arm(struct page_aging *aging, uint64_t word, uint64_t pages, struct vmm_error *err)
 {
+    if (aging->thrift.keeping)
+        pages &= ~wake_pages(aging->wake, word);
+
     uint64_t harmless = pages | ~(aging->accessed[word] | aging->ages.words[word].settled);
 
     while (pages) {
@@ -65,7 +69,10 @@ void watch_observe(struct page_aging *aging, uint64_t block, uint64_t *to_arm)
 
     for (uint64_t word = extent.word; word < extent.end_word; word++) {
         uint64_t hot = ages_hot(&aging->ages, word);
+        uint64_t back = aging->accessed[word] & aging->ages.words[word].armed;
 
+        if (aging->thrift.idle && back)
+            wake_note_use(aging->wake, word, back);
         *to_arm++ = ages_observe(&aging->ages, word, aging->accessed[word]);
         watch_note_cooling(aging, word, hot, aging->settings.window_ms);
     }
