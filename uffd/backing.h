@@ -25,7 +25,8 @@ struct mapping {
     uint64_t units, block_units;
     int pagemap_fd; /* or -1 */
     atomic_bool watched;
-    bool shared;                                                      /* with another process */
+    bool huge;   /* the backing is, and the configuration allows it */
+    bool shared; /* with another process */
     void (*lost)(struct mapping *map, const struct vmm_error *error); /* ends the guest */
     struct page_checker *checker; /* of a mapped file, or NULL */
     uint64_t *aside; /* with `disarm`, by unit: it is a hole only because it is armed */

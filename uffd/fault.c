@@ -166,7 +166,7 @@ static int64_t fill_hole(struct lane *lane, uint64_t unit, struct span span, boo
 static struct span window_here(struct pager *pager, uint64_t unit, uint64_t flags)
 {
     /* Where pages are aged one by one, a neighbour that is mapped would look used. */
-    bool huge = pager->map.ops->huge && !(pager->map.watched && block_of(pager, unit)->split);
+    bool huge = pager->map.huge && !(pager->map.watched && block_of(pager, unit)->split);
 
     if (pager->map.layout.unit_pages > 1 || flags & UFFD_PAGEFAULT_FLAG_MINOR)
         return (struct span){unit, unit + 1};

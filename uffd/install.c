@@ -11,7 +11,7 @@ int64_t install_once(struct pager *pager, enum uffd_fill how, struct span span, 
 {
     struct queue *queue = queue_of(pager, span.first);
 
-    if (how != FILL_MOVE && pager->map.ops->huge)
+    if (how != FILL_MOVE && pager->map.huge)
         block_of(pager, span.first)->split = true;
     count_up(&queue->system_calls, 1);
     return uffd_fill(queue->fd, how, address_of(&pager->map, span.first), from,
@@ -35,8 +35,8 @@ int install_fill(struct pager *pager, enum uffd_fill how, struct span *span, con
 
 bool install_can_move(const struct pager *pager, struct span span)
 {
-    return pager->map.ops->huge && pager->features.move &&
-           span_length(span) == pager->map.block_units && !block_of(pager, span.first)->split;
+    return pager->map.huge && pager->features.move && span_length(span) == pager->map.block_units &&
+           !block_of(pager, span.first)->split;
 }
 
 static bool is_prefilled(const struct pager *pager, enum place from)
@@ -249,7 +249,7 @@ bool install_mend(struct pager *pager, struct span block)
 {
     uint64_t data[BLOCK_MAP_WORDS], pages = pager->map.layout.pmd_pages;
 
-    if (pager->map.ops->huge && pager->features.collapse && span_length(block) == pages &&
+    if (pager->map.huge && pager->features.collapse && span_length(block) == pages &&
         block_of(pager, block.first)->split &&
         find_data(pager, block, data) * HUGE_DENSITY >= pages &&
         !madvise(address_of(&pager->map, block.first), block_bytes(pager), MADV_COLLAPSE))

@@ -52,13 +52,14 @@ int mapping_create(struct mapping *map, struct vmm_error *err)
     map->pagemap_fd = config->pagemap_fd > 0 ? fcntl(config->pagemap_fd, F_DUPFD_CLOEXEC, 0)
                                              : host_open(HOST_PAGEMAP);
     map->fd = -1;
+    map->huge = map->ops->huge && !config->small_pages;
     map->unit_bytes = layout->page_bytes = host_page_bytes();
     layout->pages = config->size_bytes / layout->page_bytes;
     /* A huge page is what one page of 8-byte table entries maps. */
     layout->pmd_pages = layout->page_bytes / sizeof(uint64_t);
     layout->huge_pages = block_pages_for(layout->page_bytes, layout->pmd_pages);
     layout->base =
-        map_aligned(map, config->size_bytes, map->ops->huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+        map_aligned(map, config->size_bytes, map->huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     if (!layout->base)
         return error_errno(err, "cannot map %" PRIu64 " MiB of guest memory",
                            config->size_bytes / MIB);
@@ -68,7 +69,7 @@ int mapping_create(struct mapping *map, struct vmm_error *err)
                          map->unit_bytes / 1024);
     layout->unit_pages = map->unit_bytes / layout->page_bytes;
     layout->huge_pages = max_u64(layout->huge_pages, layout->unit_pages);
-    layout->huge = map->ops->huge && layout->huge_pages == layout->pmd_pages;
+    layout->huge = map->huge && layout->huge_pages == layout->pmd_pages;
     layout->arms_aside = map->ops->disarm != NULL;
     map->units = layout->pages / layout->unit_pages;
     map->block_units = layout->huge_pages / layout->unit_pages;

@@ -22,6 +22,7 @@ struct pager_config {
     unsigned readers; /* handler threads for each queue; 0 means 1 */
     bool exits;       /* poison absent pages, so that vCPUs call pager_resolve() themselves */
     bool no_prefetch;
+    bool small_pages; /* even where the backing could have huge ones */
     bool kernel_aged; /* the kernel must not take the monitor's reads for use */
     /* If not 0, the stripes' size, and where queue 0's first begins. Multiples of a huge page. */
     uint64_t stripe_bytes, stripe_origin_bytes;

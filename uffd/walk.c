@@ -131,7 +131,7 @@ static void settle_here(struct page_walker *walker, struct span *span)
     struct queue *queue = queue_of(pager, span->first);
     struct span block = group_of(pager, span->first, pager->map.block_units);
     /* Unprotecting part of a huge page would split it. */
-    struct span got = table_claim(&pager->table, span->first, pager->map.ops->huge ? block : *span,
+    struct span got = table_claim(&pager->table, span->first, pager->map.huge ? block : *span,
                                   (struct claim){.place = PLACE_HERE});
 
     span->end = min_u64(span->end, got.end);

@@ -13,7 +13,9 @@ from harness.plot import add_plot_option, save_plot
 from lab.host import Lab
 
 METHODS = ("kernel", "pages")
-FIGURES = {"percent_of_baseline": ("guest's rate against that without aging", "%"),
+FIGURES = {"mmu_lock_takes_per_pass": ("takes of the MMU lock by one pass", ""),
+           "mmu_lock_wait_ns_per_sec": ("the vCPUs' waits for it", "ns/s"),
+           "percent_of_baseline": ("guest's rate against that without aging", "%"),
            "aging_pass_ms": ("one pass", "ms")}
 
 Results = dict[str, dict[str, list[float]]]

@@ -60,6 +60,15 @@ def test_a_guest_larger_than_its_limit_runs_without_swap(vmm):
     finish(vm)
 
 
+@pytest.mark.slow
+def test_so_does_one_whose_limit_is_large_enough_for_huge_pages(vmm):
+    vm = run_workload(vmm, "--memory-limit", "512M", "--reclaim", "auto", "--cold-store",
+                      "/var/tmp", size=576, hot=2, keys=",cluster=1,touch=line,wait=1")
+    now = stats(vm)
+    assert now["evicted_bytes"] >= 64 * MIB and now["huge_bytes"] >= 256 * MIB
+    finish(vm)
+
+
 @pytest.mark.lab_latest
 def test_mglru_finds_the_working_set_and_swaps_out_the_rest(swap, vmm):
     vm = run_workload(vmm, "--kernel-aging", "--reclaim-after", "1s", "--memory-backend", "memfd",

@@ -50,7 +50,9 @@ def test_containers_with_the_same_pid_each_age_their_own_cgroup(vmm):
                  "sh", "-ec", f'umount {CGROUPS}; mount -t cgroup2 none {CGROUPS}; exec "$@"', "sh"]
         vms[hot] = run_workload(vmm, "--kernel-aging", "--aging", "500ms", "--memory-backend",
                                 "memfd", size=8, hot=hot, prefix=enter)
-        assert [child.name for child in home.iterdir() if child.is_dir()] == ["libvmm-1"]
+        # The second is its porter's.
+        assert sorted(child.name for child in home.iterdir() if child.is_dir()) == [
+            "libvmm-1", "libvmm-80000000001"]
     # Only the second's guest is large enough for its figure, and only the first's small enough.
     settle(vms[8], "working_set_bytes", 7 * MIB)
     settle(vms[1], "working_set_bytes", 0.5 * MIB, 4 * MIB)

@@ -3,7 +3,8 @@
 import pytest
 
 from harness import wait_until
-from harness.aging import CGROUPS, MIB, ask, await_passes, run_workload, stats
+from harness.aging import CGROUPS, MIB, ask, await_passes, counters, run_workload, stats
+from harness.api import Api
 
 
 def test_with_memory_to_spare_only_an_idle_guest_shrinks(vmm, tmp_path):
@@ -28,17 +29,25 @@ def test_the_monitor_with_the_coldest_memory_gives_first(vmm):
     options = ["--reclaim", "auto", "--cold-store", "/var/tmp"]
     older, younger = (run_workload(vmm, *options, size=24, hot=2, keys=",cluster=1,touch=line",
                                    prefix=enter) for _ in range(2))
-    await_passes(younger, 6)
+    wait_until(lambda: (stats(older)["working_set_bytes"] or 24 * MIB) < 5 * MIB)
+    await_passes(older, 8)
     assert stats(older)["evicted_bytes"] == stats(younger)["evicted_bytes"] == 0
 
-    # Checking makes all its pages young.
+    # Checking makes all its pages young, and pausing keeps the ages as they are.
     ask(younger, "v")
-    used = int((shared / "memory.current").read_text())
-    (shared / "memory.max").write_text(str(used * 100 // 93))
+    for vm in (younger, older):
+        Api(vm.api_sock).patch("/vm", state="Paused")
+    cache = counters(shared / "memory.stat")
+    used = (int((shared / "memory.current").read_text()) - cache["active_file"] -
+            cache["inactive_file"])
+    # A pressure of about 0.7, which takes pages of 3 s.
+    (shared / "memory.max").write_text(str(int(used / 0.941)))
     wait_until(lambda: stats(older)["evicted_bytes"], what="eviction")
     assert stats(younger)["evicted_bytes"] == 0
     assert stats(older)["evicted_bytes"] <= 12 * MIB, "it gave more than was needed"
+    (shared / "memory.max").write_text("max")
     for vm in (older, younger):
+        vm.control("resume")
         ask(vm, "v")
         vm.send("q")
         assert vm.wait() == 0

@@ -8,8 +8,9 @@
 #include "vmm/machine/internal.h"
 #include "vmm/machine/sandbox/sandbox.h"
 
-#define PAUSE_TIMEOUT_MS 10000
-#define HOLD_TIMEOUT_MS  100
+#define PAUSE_TIMEOUT_MS       10000
+#define LEAST_HUGE_LIMIT_BYTES (512 * MIB)
+#define HOLD_TIMEOUT_MS        100
 
 /* A flush is repeated while it takes this long, since the guest writes on meanwhile. */
 #define SLOW_FLUSH_NS (5 * NS_PER_MS)
@@ -53,7 +54,16 @@ int machine_require(struct machine *machine, unsigned needs, struct vmm_error *e
                              &backing, err);
     if (ret)
         return ret;
+
+    /* Huge pages come and go in steps that the margins of a small limit have no room for. */
+    bool small = needs & CAN_WATCH && machine->config.memory_limit_bytes &&
+                 machine->config.memory_limit_bytes < LEAST_HUGE_LIMIT_BYTES;
+
+    /* Small pages are watched more cheaply there. */
+    if (small && backing == PAGER_ANON_ASIDE && !machine->config.backend)
+        backing = PAGER_MEMFD;
     pthread_mutex_lock(&machine->lock);
+    machine->paging.small_pages = small;
     machine->needs = needs;
     machine->paging.backing = backing;
     pthread_mutex_unlock(&machine->lock);
