@@ -135,6 +135,11 @@ static int make_whole(struct pager *pager, struct span block)
     if (ops->disarm)
         ops->disarm(&pager->map, queue_of(pager, block.first)->fd, block, block);
     ret = protect_span(pager, block, false);
+    /* The shared page of zeros looks used, and takes no memory as long as it is left alone. */
+    if (count_resident(&pager->map, address_of(&pager->map, block.first), block_bytes(pager)) *
+            HUGE_DENSITY <
+        block_bytes(pager))
+        return -ENODATA;
     find_data(pager, block, data);
     for (uint64_t i = 0, end; !ret && (i = bitmap_find(data, i, count, false)) < count; i = end) {
         end = bitmap_find(data, i, count, true);

@@ -4,9 +4,6 @@
 
 #include "uffd/internal.h"
 
-/* A block is worth a huge page if at least one in this many of its pages has contents. */
-#define HUGE_DENSITY 8
-
 int64_t install_once(struct pager *pager, enum uffd_fill how, struct span span, const void *from)
 {
     struct queue *queue = queue_of(pager, span.first);

@@ -12,6 +12,9 @@
 #define CACHE_LINE_BYTES 128
 #define MONITOR_LANES    2 /* the event loop, and whoever waits for pages in its place */
 
+/* A block is worth a huge page if at least one in this many of its pages has contents. */
+#define HUGE_DENSITY 8
+
 /* A userfaultfd, and the counters of the stripes that it covers. */
 struct queue {
     _Alignas(CACHE_LINE_BYTES) int fd;

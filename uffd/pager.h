@@ -201,8 +201,8 @@ int pager_watch_scan(struct pager *pager, uint64_t first, uint64_t count, uint64
 bool pager_is_huge(struct pager *pager, uint64_t first);
 
 /*
- * The same, but makes it one if the kernel can. Either way all its pages may be resident, and look
- * accessed, afterwards.
+ * The same, but makes it one if the kernel can and it is not nearly empty. Either way all its pages
+ * may be resident, and look accessed, afterwards.
  */
 bool pager_mend(struct pager *pager, uint64_t first);
 

@@ -5,8 +5,15 @@ import pytest
 from harness import wait_until
 from harness.aging import MIB, ask, cgroup_of, run_workload, settle, stats
 from harness.kernel import RELEASE
+from harness.skips import cannot_age_huge_pages
 
 HUGE = 2 * MIB
+
+
+@pytest.fixture(autouse=True)
+def _huge_pages():
+    if cannot_age_huge_pages():
+        pytest.skip("this kernel cannot age huge pages")
 
 
 def everywhere(test):

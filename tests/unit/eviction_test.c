@@ -39,7 +39,8 @@ static void fatal(void *opaque, const struct vmm_error *error UNUSED)
     ((struct bench *)opaque)->fatals++;
 }
 
-static struct bench *bench_create(enum pager_backing backing, uint64_t limit_bytes)
+static struct bench *bench_create_for(enum pager_backing backing, uint64_t limit_bytes,
+                                      uint64_t reclaim_after_ms)
 {
     struct memory_region region = {.size_bytes = PAGES * host_page_bytes()};
     struct pager_features has;
@@ -57,8 +58,10 @@ static struct bench *bench_create(enum pager_backing backing, uint64_t limit_byt
                                   .device_fd = -1,
                                   .fatal = fatal,
                                   .opaque = bench};
-    struct aging_settings settings = {
-        .period_ms = 1000, .window_ms = 2000, .reclaim_after_ms = 2000, .gauges = &bench->gauges};
+    struct aging_settings settings = {.period_ms = 1000,
+                                      .window_ms = 2000,
+                                      .reclaim_after_ms = reclaim_after_ms,
+                                      .gauges = &bench->gauges};
 
     bench->words = host_page_bytes() / sizeof(uint64_t);
     assert_ok(bench->store_fd = cold_store_open("/tmp", &error));
@@ -67,6 +70,11 @@ static struct bench *bench_create(enum pager_backing backing, uint64_t limit_byt
                                 &(struct cold_store_settings){bench->store_fd, limit_bytes},
                                 &bench->method, &error));
     return bench;
+}
+
+static struct bench *bench_create(enum pager_backing backing, uint64_t limit_bytes)
+{
+    return bench_create_for(backing, limit_bytes, 2000);
 }
 
 static void bench_destroy(struct bench *bench)
@@ -201,12 +209,8 @@ static void race_eviction(enum pager_backing backing)
 
 static void writes_that_race_eviction_survive(void **state UNUSED)
 {
-    struct pager_features has = {0};
-
     race_eviction(PAGER_MEMFD);
-    pager_probe(-1, &has, NULL);
-    if (has.move)
-        race_eviction(has.rwp ? PAGER_ANON_WATCHED : PAGER_ANON_ASIDE);
+    race_eviction(aged_anonymous_backing());
 }
 
 static void only_idle_pages_are_evicted(void **state UNUSED)
@@ -230,6 +234,28 @@ static void only_idle_pages_are_evicted(void **state UNUSED)
     assert_int_equal(stats_of(bench).refaults, 0);
     memory_release(bench->memory, &ring);
     assert_intact(bench);
+    bench_destroy(bench);
+}
+
+static void mending_does_not_undo_the_balloon(void **state UNUSED)
+{
+    struct bench *bench = bench_create_for(aged_anonymous_backing(), 0, 0);
+    uint64_t page_bytes = host_page_bytes();
+    struct vmm_error error;
+
+    /* A hole keeps the block split until its pages are armed one by one. */
+    advance_all(bench);
+    assert_ok(memory_discard(bench->memory, 0, 200 * page_bytes));
+    for (unsigned pass = 0; pass < 40; pass++) {
+        for (uint64_t page = 0; page < 200 && pass == 10; page++)
+            advance(bench, page);
+        if (pass == 12)
+            assert_ok(memory_discard(bench->memory, 0, 400 * page_bytes));
+        for (uint64_t page = 400; page < PAGES; page += 50)
+            assert_true(holds(bench, address_of(bench, page), page));
+        assert_ok(bench->method->age(bench->method, &error));
+    }
+    assert_int_equal(pager_resident_bytes(bench->memory->pager), (PAGES - 400) * page_bytes);
     bench_destroy(bench);
 }
 
@@ -376,6 +402,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(writes_that_race_eviction_survive),
         cmocka_unit_test(only_idle_pages_are_evicted),
+        cmocka_unit_test(mending_does_not_undo_the_balloon),
         cmocka_unit_test(zeros_are_dropped_and_the_rest_compressed),
         cmocka_unit_test(constant_reclaim_leaves_the_guest_most_of_its_time),
         cmocka_unit_test(a_full_store_loses_nothing),

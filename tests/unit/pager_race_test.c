@@ -434,10 +434,7 @@ static void small_anonymous_memory(void **state UNUSED)
 
 static void aged_anonymous_memory(void **state UNUSED)
 {
-    struct pager_features has = {0};
-
-    pager_probe(-1, &has, NULL);
-    run_seeds(has.rwp ? PAGER_ANON_WATCHED : PAGER_ANON_ASIDE, false);
+    run_seeds(aged_anonymous_backing(), false);
 }
 
 static void shared_memory(void **state UNUSED)

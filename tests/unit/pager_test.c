@@ -289,12 +289,7 @@ static uint64_t count_accessed(const struct rig *rig, uint64_t first, uint64_t c
 
 static void a_huge_page_is_watched_as_one_and_mended(void **state UNUSED)
 {
-    struct pager_features has = {0};
-
-    pager_probe(-1, &has, NULL);
-
-    struct rig *rig = rig_create(
-        (struct pager_config){.backing = has.rwp ? PAGER_ANON_WATCHED : PAGER_ANON_ASIDE});
+    struct rig *rig = rig_create((struct pager_config){.backing = aged_anonymous_backing()});
     uint64_t pages = rig->layout.huge_pages, bytes = pages * rig->layout.page_bytes, evicted;
     struct vmm_error error;
 

@@ -130,6 +130,17 @@ static void check_exits_are_refused(void)
     pager_destroy(pager);
 }
 
+enum pager_backing aged_anonymous_backing(void)
+{
+    struct pager_features has;
+
+    if (pager_probe(-1, &has, NULL) || !has.move) {
+        print_message("this kernel cannot age huge pages\n");
+        skip();
+    }
+    return has.rwp ? PAGER_ANON_WATCHED : PAGER_ANON_ASIDE;
+}
+
 struct rig *rig_create(struct pager_config config)
 {
     uint64_t page_bytes = host_page_bytes(), pages = RIG_BLOCKS * page_bytes / 8 + RIG_TAIL_PAGES;

@@ -26,6 +26,9 @@ struct rig {
 struct rig *rig_create(struct pager_config config);
 void rig_destroy(struct rig *rig);
 
+/* The anonymous backing that this kernel ages. Skips the test if there is none. */
+enum pager_backing aged_anonymous_backing(void);
+
 /* Makes all memory absent. With `prefilled` its contents are put into the alias first. */
 void rig_attach(struct rig *rig, bool prefilled);
 

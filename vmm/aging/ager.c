@@ -9,22 +9,12 @@
 #include "vmm/aging/limit.h"
 #include "vmm/aging/need.h"
 #include "vmm/aging/pages.h"
+#include "vmm/aging/plan.h"
 #include "vmm/aging/store.h"
 #include "vmm/base/util.h"
 #include "vmm/core/vcpu.h"
 
-#define DEFAULT_PERIOD_MS UINT64_C(5000)
-#define MAX_DURATION_MS   (UINT64_C(30) * 24 * 3600 * 1000)
-/* Unless a period is given, the passes in reclaim_after_ms. */
-#define PAGE_PASSES   4
-#define KERNEL_PASSES 2
-/* Otherwise, the passes for which a page stays in the working set. */
-#define WINDOW_PASSES 2
-/* When reclaiming by need: the period for each so much memory, and the passes in the window. */
-#define NEED_PERIOD_MS     UINT64_C(500)
-#define NEED_PERIOD_BYTES  (2 * GIB)
-#define NEED_WINDOW_PASSES 4
-#define EVICTION_LOG_MS    10000
+#define EVICTION_LOG_MS 10000
 /* How soon to look again when the guest is not running. */
 #define MIN_RETRY_MS     UINT64_C(20)
 #define MAX_RETRY_MS     UINT64_C(500)
@@ -63,16 +53,6 @@ struct ager {
     struct vmm_error failure; /* what ended aging; written by the thread alone */
 };
 
-static bool reclaims_by_need(const struct vmm_config *config)
-{
-    return config->flags & VMM_CONFIG_RECLAIM_AUTO;
-}
-
-static bool evicts(const struct vmm_config *config)
-{
-    return config->reclaim_after_ms || reclaims_by_need(config);
-}
-
 static int ensure_method(struct ager *ager, struct vmm_error *err)
 {
     if (ager->failure.code)
@@ -81,18 +61,15 @@ static int ensure_method(struct ager *ager, struct vmm_error *err)
         return 0;
 
     struct guest_memory *memory = machine_memory(ager->machine);
-    struct aging_settings *settings = &ager->settings;
 
-    if (!settings->window_ms) {
-        settings->period_ms = NEED_PERIOD_MS * div_round_up(memory->size_bytes, NEED_PERIOD_BYTES);
-        settings->window_ms = NEED_WINDOW_PASSES * settings->period_ms;
-    }
-    return page_aging_create(memory, settings, &ager->store, &ager->method, err);
+    plan_for_size(&ager->settings, memory->size_bytes);
+    return page_aging_create(memory, &ager->settings, &ager->store, &ager->method, err);
 }
 
 static bool keeps_headroom(const struct ager *ager)
 {
-    return ager->keeper.limit_bytes && ager->keeper.ages && evicts(machine_config(ager->machine));
+    return ager->keeper.limit_bytes && ager->keeper.ages &&
+           plan_evicts(machine_config(ager->machine));
 }
 
 /* Makes room for request->bytes more. Fails if it could not evict enough. */
@@ -325,7 +302,7 @@ static int prepare_pages(struct ager *ager, struct vmm_error *err)
     int ret = machine_require(ager->machine, CAN_WATCH | CAN_EVICT, err);
 
     ager->store.limit_bytes = config->cold_store_limit_bytes;
-    if (ret || (!evicts(config) && !config->cold_store))
+    if (ret || (!plan_evicts(config) && !config->cold_store))
         return ret;
     ager->store.fd = cold_store_open(folder, err);
     if (ager->store.fd < 0)
@@ -335,51 +312,24 @@ static int prepare_pages(struct ager *ager, struct vmm_error *err)
     return 0;
 }
 
-static void plan(struct ager *ager, const struct vmm_config *config)
-{
-    struct aging_settings *settings = &ager->settings;
-    uint64_t reclaim_ms = config->reclaim_after_ms, period_ms = config->aging_period_ms;
-
-    if (!period_ms && !evicts(config) && (config->kernel_aging || config->cold_store))
-        period_ms = DEFAULT_PERIOD_MS;
-    settings->window_ms = period_ms ? WINDOW_PASSES * period_ms : reclaim_ms;
-    /* The kernel's oldest generation has been idle for two passes, and it keeps no older one. */
-    if (config->kernel_aging)
-        period_ms = max_u64(period_ms, div_round_up(reclaim_ms, KERNEL_PASSES));
-    settings->period_ms = period_ms ? period_ms : div_round_up(reclaim_ms, PAGE_PASSES);
-    /* Until the size of memory is known. */
-    if (!settings->period_ms && reclaims_by_need(config))
-        settings->period_ms = NEED_PERIOD_MS;
-    settings->reclaim_after_ms = reclaim_ms;
-    settings->rouse = rouse;
-    settings->opaque = ager;
-    settings->log = machine_log(ager->machine);
-    settings->gauges = &ager->gauges;
-    ager->keeper.ages = settings->period_ms && !config->kernel_aging;
-}
-
 static int prepare(struct ager *ager, const struct vmm_config *config, struct vmm_error *err)
 {
-    int ret = 0;
+    int ret = plan_aging(config, &ager->settings, err);
 
-    if (config->aging_period_ms > MAX_DURATION_MS || config->reclaim_after_ms > MAX_DURATION_MS)
-        return error_set(err, EINVAL, "an aging period or an idle time can be 30 days at most");
-    if (config->kernel_aging && config->cold_store)
-        return error_set(
-            err, EINVAL,
-            "the kernel's aging reclaims to swap, not to a cold store; choose one or the other");
-    if (config->kernel_aging && reclaims_by_need(config))
-        return error_set(err, EINVAL,
-                         "the kernel reclaims by need already; leave out --kernel-aging or "
-                         "--reclaim auto");
-    plan(ager, config);
+    if (ret)
+        return ret;
+    ager->settings.log = machine_log(ager->machine);
+    ager->settings.gauges = &ager->gauges;
+    ager->settings.rouse = rouse;
+    ager->settings.opaque = ager;
+    ager->keeper.ages = ager->settings.period_ms && !config->kernel_aging;
     if (ager->keeper.ages)
         ret = prepare_pages(ager, err);
     if (!ret && (config->memory_limit_bytes || config->kernel_aging))
         ret = cgroup_enter(&ager->cgroup, config->memory_limit_bytes, err);
     if (!ret && keeps_headroom(ager))
         ret = cgroup_throttle(&ager->cgroup, limit_throttle_bytes(config->memory_limit_bytes), err);
-    if (!ret && reclaims_by_need(config))
+    if (!ret && plan_by_need(config))
         ret = need_create(&ager->settings.need, err);
     if (!ret && !ager->keeper.ages)
         ret = kernel_aging_create(&ager->cgroup, &ager->settings, &ager->method, err);
@@ -393,7 +343,7 @@ int ager_create(struct machine *machine, struct ager **out, struct vmm_error *er
     int ret;
 
     *out = NULL;
-    if (!config->aging_period_ms && !evicts(config) && !config->kernel_aging &&
+    if (!config->aging_period_ms && !plan_evicts(config) && !config->kernel_aging &&
         !config->cold_store && !config->memory_limit_bytes)
         return 0;
     ager = calloc(1, sizeof(*ager));

@@ -96,7 +96,7 @@ static void choose(struct page_aging *aging, bool (*fits)(const struct page_agin
 {
     struct huge_aging *huge = &aging->huge;
 
-    for (uint64_t i = 0; i<aging->blocks && * budget_ns> 0; i++) {
+    for (uint64_t i = 0; *budget_ns > 0 && i < aging->blocks; i++) {
         struct block_age *block = &huge->blocks[huge->hand];
 
         if (block->state == BLOCK_HUGE && block->proven && !block->chosen &&
@@ -268,13 +268,20 @@ static bool is_worth_mending(const struct page_aging *aging, uint64_t index, uin
 {
     struct extent extent = extent_of(aging, index);
     uint64_t missing = 0;
+    enum page_kind kind;
 
     if (extent.end - extent.first < block_pages(aging))
         return false;
     for (uint64_t word = extent.word; word < extent.end_word; word++)
         missing |= ~(aging->accessed[word] | aging->ages.words[word].armed);
-    return missing ? 4 * hot_pages >= 3 * block_pages(aging)
-                   : aging->demand == DEMAND_NONE || !is_sparse(aging, hot_pages);
+    if (4 * hot_pages >= 3 * block_pages(aging))
+        return true;
+    if (missing || (aging->demand != DEMAND_NONE && is_sparse(aging, hot_pages)))
+        return false;
+    /* An armed page may have gone to the balloon since. */
+    return pager_classify(aging->pager, extent.first, block_pages(aging), &kind) ==
+               block_pages(aging) &&
+           kind == PAGE_RESIDENT;
 }
 
 static int age_small(struct page_aging *aging, uint64_t index, struct vmm_error *err)
@@ -335,7 +342,6 @@ static int age_used(struct page_aging *aging, uint64_t index, struct vmm_error *
     struct huge_aging *huge = &aging->huge;
     struct block_age *block = &huge->blocks[index];
     struct extent extent = extent_of(aging, index);
-
     bool back = block->armed;
 
     block->proven |= back;
@@ -356,7 +362,8 @@ static int age_used(struct page_aging *aging, uint64_t index, struct vmm_error *
     }
     if (block->small && block->proven && !mend_must_wait(aging, block) && has_time_to_mend(aging))
         return mend(aging, index, err);
-    huge->hot_blocks += block->proven ? block->small ? SMALL_FAULT_TIMES : 1 : 0;
+    if (block->proven)
+        huge->hot_blocks += block->small ? SMALL_FAULT_TIMES : 1;
     if (block->proven && !block->chosen && !huge->surveying &&
         (huge->pass + index) % huge->rest_passes)
         return 0;
