@@ -78,8 +78,7 @@ def measure(args: argparse.Namespace) -> dict[str, list[Figures]]:
         # Huge pages that nobody uses take the excess away.
         with (zram_swap(args.guests * args.memory),
               host_setting("/proc/sys/vm/nr_hugepages", str(excess_mib // 2), "0")):
-            return alternate({policy: partial(despite_lab_faults,
-                                              partial(one_run, args, snapshot, policy))
+            return alternate({policy: despite_lab_faults(partial(one_run, args, snapshot, policy))
                               for policy in (ALONE, OURS, AGAIN)}, args.rounds, warmup=0)
 
 

@@ -45,8 +45,7 @@ def measure(args: argparse.Namespace) -> dict[str, list[Figures]]:
             boot_load(vmm, load(args), "--memory", args.memory).control("snapshot", snapshot,
                                                                         "--pause")
         sides = {"ours": reclaim, "peer": [], "again": []}
-        return alternate({name: partial(despite_lab_faults,
-                                        partial(one_run, args, snapshot, options))
+        return alternate({name: despite_lab_faults(partial(one_run, args, snapshot, options))
                           for name, options in sides.items()}, args.rounds, warmup=0)
 
 

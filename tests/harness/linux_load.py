@@ -23,13 +23,16 @@ class LabFault(Exception):
     """The interrupt came in the few instructions that are left, and the guest has panicked."""
 
 
-def despite_lab_faults(measure: Callable[[], _T]) -> _T:
-    for _ in range(4):
-        try:
-            return measure()
-        except LabFault:
-            print("The emulator has made a guest panic, so this run is made again.", flush=True)
-    return measure()
+def despite_lab_faults(measure: Callable[[], _T]) -> Callable[[], _T]:
+    def run() -> _T:
+        for _ in range(4):
+            try:
+                return measure()
+            except LabFault:
+                print("The emulator has made a guest panic, so this run is made again.", flush=True)
+        return measure()
+
+    return run
 
 
 def guest_program(source: Path) -> Path:
