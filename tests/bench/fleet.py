@@ -10,7 +10,8 @@ from pathlib import Path
 from harness import Vmm, wait_until
 from harness.aging import MIB, counters, host_setting, stats, zram_swap
 from harness.bench import Table, alternate, in_each_lab
-from harness.linux_load import boot_load, despite_lab_faults, load_args, samples_per_second
+from harness.linux_load import (FEW_TICKS, SLOWDOWN, boot_load, despite_lab_faults, load_args,
+                                samples_per_second)
 from harness.plot import add_plot_option, save_plot
 from lab.host import Lab
 
@@ -33,7 +34,8 @@ def host_mib(args: argparse.Namespace) -> int:
 
 def load(args: argparse.Namespace) -> list[str]:
     free = f"$(awk '/MemFree/ {{ print int($2 / 1024) - {GUEST_SPARE_MIB} }}' /proc/meminfo)"
-    return load_args(f"chase {free} {args.hot} {args.compression} {args.stay}")
+    return load_args(f"chase {free} {args.hot} {args.compression} {args.stay}",
+                     cmdline=FEW_TICKS)
 
 
 def one_run(args: argparse.Namespace, snapshot: Path, policy: str) -> Figures:
@@ -56,7 +58,7 @@ def one_run(args: argparse.Namespace, snapshot: Path, policy: str) -> Figures:
         for vm in vms:
             vm.control("resume")
         rate = samples_per_second(vms, args.duration,
-                                  [STAGGER_MS * i for i in range(args.guests)])
+                                  [STAGGER_MS * i // SLOWDOWN for i in range(args.guests)])
         figures = {key: value - before[key] for key, value in count().items()}
         huge, resident = (sum(stats(vm)[key] for vm in vms)
                           for key in ("huge_bytes", "resident_bytes"))
@@ -92,7 +94,7 @@ def main() -> None:
     parser.add_argument("--overcommit", type=float, default=1.5)
     parser.add_argument("--compression", type=int, default=4, metavar="N",
                         help="the guests' memory compresses N to 1")
-    parser.add_argument("--duration", type=float, default=20, metavar="SECONDS")
+    parser.add_argument("--duration", type=float, default=16, metavar="SECONDS")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--kernels", nargs="+", choices=["stable", "latest"],
                         default=["stable", "latest"])

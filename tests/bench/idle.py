@@ -69,8 +69,8 @@ def measure(args: argparse.Namespace) -> list[list[Figures]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--memory", type=int, default=512, metavar="MIB")
-    parser.add_argument("--rest", type=float, default=40, metavar="SECONDS")
-    parser.add_argument("--rounds", type=int, default=4, help="wakings after the first")
+    parser.add_argument("--rest", type=float, default=30, metavar="SECONDS")
+    parser.add_argument("--rounds", type=int, default=5, help="wakings after the first")
     parser.add_argument("--kernels", nargs="+", choices=["stable", "latest"],
                         default=["stable", "latest"])
     args = parser.parse_args()

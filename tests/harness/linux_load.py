@@ -15,6 +15,9 @@ from .vm import Vm, Vmm
 # until the guest's next exit. With no paravirtual EOI and no tickless idle, that exit comes before
 # the handler takes any lock. The guest then has no kvmclock, and must be told the clock's rate.
 EXITS_AT_ONCE = "nopv nohz=off tsc_early_khz=1000000 lpj=4000000"
+# A guest that takes its clock for this much faster has that many fewer ticks to be hit by.
+SLOWDOWN = 16
+FEW_TICKS = f"{EXITS_AT_ONCE} tsc_early_khz={SLOWDOWN}000000"
 
 _T = TypeVar("_T")
 
