@@ -58,8 +58,9 @@ def one_round(args: argparse.Namespace, case: str, number: int) -> Figures:
         time.sleep(args.duration * 3 / 4)
         earlier = stats(vms[0])
         time.sleep(args.duration / 4)
-        rates = {side: ask(vm, "s")["per_sec"] for side, vm in vms.items()}
+        # First, since the guest has not yet used the code that gives its rate.
         now, hot_bytes = stats(vms[0]), args.hot * MIB
+        rates = {side: ask(vm, "s")["per_sec"] for side, vm in vms.items()}
         refault_bytes = (now["refaults"] - earlier["refaults"]) * os.sysconf("SC_PAGESIZE")
         kept_bytes = host_bytes(vms[0]) - hot_bytes
     return {"ours": rates[0], "peer": rates[1],
@@ -74,7 +75,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--memory", type=int, default=256, metavar="MIB")
     parser.add_argument("--hot", type=int, default=24, metavar="MIB")
-    parser.add_argument("--duration", type=float, default=20, metavar="SECONDS")
+    parser.add_argument("--duration", type=float, default=16, metavar="SECONDS")
     parser.add_argument("--only", default="", metavar="WORDS", help="the cases that have them")
     add_plot_option(parser, "aging")
     args = parser.parse_args()

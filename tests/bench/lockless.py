@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from harness import Vmm
+from harness.aging import host_setting
 from harness.bench import Table, alternate, rerun_in_lab
 from harness.plot import add_plot_option, save_plot
 from lab.host import Lab
@@ -22,7 +23,8 @@ Results = dict[str, dict[str, list[float]]]
 
 
 def measure(args: argparse.Namespace) -> Results:
-    with Vmm() as vmm:
+    # QEMU's two CPUs do not survive a probe being turned into a jump while the other runs it.
+    with host_setting("/proc/sys/debug/kprobes-optimization", "0", "1"), Vmm() as vmm:
         def once() -> list[dict[str, float | str]]:
             return list(vmm.json("stress", "--aging", "-v", args.vcpus, "-b", args.bytes,
                                  "--duration", args.duration, timeout=None)["runs"])
