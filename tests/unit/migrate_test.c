@@ -168,8 +168,10 @@ static void recovering_again_and_again_loses_no_page(UNUSED void **state)
     boot(&guest);
     begin(&guest, &move,
           (struct vmm_migrate){.mode = VMM_MIGRATE_POSTCOPY, .bandwidth_bytes = 4 * MIB});
-    while (status_of(move.sending).reconnects < 8 &&
-           vmm_job_wait(move.sending, 20, NULL) == -EINPROGRESS)
+    /* A recovery cuts short the one under way, so on a slow host they must come further apart. */
+    for (int gap_ms = 20; status_of(move.sending).reconnects < 8 &&
+                          vmm_job_wait(move.sending, gap_ms, NULL) == -EINPROGRESS;
+         gap_ms += gap_ms / 8 + 1)
         vmm_job_recover(move.sending, move.address, NULL);
     vmm_job_wait(move.sending, GUEST_TIMEOUT_MS, NULL);
     assert_true(status_of(move.sending).reconnects > 1);
