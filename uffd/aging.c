@@ -1,6 +1,4 @@
 /* What the ager needs: noticing accesses, evicting pages, and mending huge ones. */
-#include <stdlib.h>
-
 #include "uffd/internal.h"
 
 #define CLAIM_TRIES 4
@@ -179,7 +177,8 @@ int pager_use_store(struct pager *pager, struct page_store *store, struct vmm_er
         return pager->store == store ? 0 : error_set(err, EINVAL, "a VM has only one cold store");
     pthread_mutex_lock(&pager->control_lock);
     ret = queues_start(pager, CAN_EVICT, err);
-    if (!ret && !pager->outgoing && !(pager->outgoing = malloc(block_bytes(pager))))
+    if (!ret && !pager->outgoing &&
+        !(pager->outgoing = map_aligned(&pager->map, block_bytes(pager), MADV_NOHUGEPAGE)))
         ret = error_no_memory(err);
     if (!ret) {
         pager->store = store;

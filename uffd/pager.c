@@ -136,7 +136,8 @@ void pager_destroy(struct pager *pager)
     mapping_destroy(&pager->map);
     table_destroy(&pager->table);
     free(pager->capture.owed);
-    free(pager->outgoing);
+    if (pager->outgoing)
+        munmap(pager->outgoing, block_bytes(pager));
     free(pager->blocks);
     free(pager->queues);
     free(pager);

@@ -106,8 +106,9 @@ def test_mapped_clones_share_and_are_reclaimed(vmm, tmp_path):
             ask(clone, "p")
             ask(clone, "v")
         for clone in clones:
-            assert smaps_bytes(clone, "Shared_Clean") > 14 * MIB > 4 * smaps_bytes(clone,
-                                                                                   "Anonymous")
+            # The lab's snapshot is in a tmpfs, whose pages always count as dirty.
+            shared = smaps_bytes(clone, "Shared_Clean") + smaps_bytes(clone, "Shared_Dirty")
+            assert shared > 14 * MIB > 4 * smaps_bytes(clone, "Anonymous")
         for clone in clones:
             await_passes(clone, 1)
             wait_until(lambda: clone.json("reclaim", "64M") and
