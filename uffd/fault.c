@@ -88,8 +88,8 @@ static int bring(struct lane *lane, struct span wanted, enum place place, struct
     if (!pager->stopped) {
         struct span own = {unit, unit + 1};
         struct page_source *source = place == PLACE_ABSENT ? source_of(pager, place, &own) : NULL;
-        struct span guess =
-            source ? prefetch_window(pager, unit, source) : prefetch_evicted(pager, unit);
+        struct span guess = place == PLACE_EVICTED ? prefetch_evicted(pager, unit)
+                                                   : prefetch_window(pager, unit, source);
 
         window = (struct span){guess.first, max_u64(guess.end, window.end)};
         outcome->scan = source && prefetch_sees_scan(pager, unit, source);

@@ -159,8 +159,7 @@ static uint64_t guest_cpu_ns(struct machine *machine)
     return total_ns;
 }
 
-/* Returns when it is next due. Until the guest has arrived, whatever brings it makes room itself.
- */
+/* Returns when it is next due. A guest that is arriving has room made by whatever brings it. */
 static uint64_t poll_memory(struct ager *ager)
 {
     uint64_t due_ns = deadline_after_ms(HEADROOM_POLL_MS);

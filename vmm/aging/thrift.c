@@ -25,10 +25,10 @@
 /* And what its wakings use, for so long after one that found a page gone. */
 #define KEEP_MS UINT64_C(600000)
 
+/* However little the guest runs, it counts as having this share of the time. */
 #define LEAST_OWN_SHARE 8
-#define STEP_BYTES                                                                                 \
-    (8 * MIB) /* between looks at the pressure, and at whether the guest has woken                 \
-               */
+/* Between looks at the pressure, and at whether the guest has woken. */
+#define STEP_BYTES    (8 * MIB)
 #define POLL_MS       100
 #define QUIET_POLL_MS 500
 
