@@ -70,7 +70,8 @@ def test_the_core_builds_and_passes_in_debian_13():
         succeed(*inside(root, scratch, ["meson", "setup", "--werror", build]))
         succeed(*inside(root, scratch, ["ninja", "--quiet", "-C", build]))
         for choice in (["-m", "arm64 and not (linux or lab or lab_latest)"],
-                       ["-m", "not (lab or lab_latest)", "-k", "test_names or test_plainly"]):
+                       ["-m", "not (linux or lab or lab_latest)", "-k",
+                        "test_names or test_plainly or test_api.py and not validator"]):
             command = inside(root, scratch, ["env", f"VMM_BUILD={build}", "python3", "-B", "-m",
                                              "pytest", "-q", *choice])
             if has_kvm():

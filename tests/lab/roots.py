@@ -10,10 +10,10 @@ from .paths import ARCH, CACHE, CHECKOUT, cached
 
 # What a build and the core tests need. myhostname brings libcap into every lookup of a name.
 _PACKAGES = """base-files bash binutils busybox-static coreutils cpio dash diffutils findutils g++
-    gcc grep gzip iproute2 kmod libc-bin libcmocka-dev libfdt-dev libgnutls28-dev libjansson-dev
-    liblz4-dev libmicrohttpd-dev libnss-myhostname libseccomp-dev liburing-dev libxxhash-dev mawk
-    meson mount ninja-build pkgconf procps python3-pytest python3-yaml sed util-linux
-    zlib1g-dev""".split()
+    gcc grep gzip iproute2 kmod libc-bin libcmocka-dev libcurl4-gnutls-dev libexpat1-dev libfdt-dev
+    libgnutls28-dev libjansson-dev liblz4-dev libmicrohttpd-dev libnss-myhostname libseccomp-dev
+    liburing-dev libxxhash-dev libzstd-dev mawk meson mount ninja-build pkgconf procps
+    python3-pytest python3-yaml qemu-utils sed util-linux zlib1g-dev""".split()
 
 _ENTER = """
     root=$1 checkout=$2 cache=$3 scratch=$4

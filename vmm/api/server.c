@@ -332,6 +332,7 @@ int server_start(struct monitor *monitor, int listener, struct vmm_error *err)
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
     server.monitor = monitor;
     server.max_connections = affordable_connections();
+    /* Tolerant, since from version 1.0 the library would refuse a request that names no Host. */
     server.daemon = http.start_daemon(
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC |
             MHD_ALLOW_UPGRADE,
@@ -339,7 +340,7 @@ int server_start(struct monitor *monitor, int listener, struct vmm_error *err)
         MHD_OPTION_CONNECTION_LIMIT, SLOTS / MAX_CONNECTIONS * server.max_connections,
         MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)(2 * MAX_HEADER_BYTES),
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, NULL, MHD_OPTION_NOTIFY_COMPLETED,
-        on_completed, NULL, MHD_OPTION_END);
+        on_completed, NULL, MHD_OPTION_STRICT_FOR_CLIENT, -1, MHD_OPTION_END);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return server.daemon ? 0 : fail_errno(err, "cannot serve the control socket");
 }
