@@ -155,8 +155,8 @@ def test_two_x86_models(tmp_path):
         assert set(refusal(*hosts)) == new - old
         assert set(refusal(*reversed(hosts))) == old - new
         seen = there_and_back(*hosts, "amd64", tmp_path, baseline)
-        # Linux lists 3dnowprefetch for every 64-bit AMD CPU, whatever CPUID says.
-        assert "popcnt" in seen and seen & (new ^ old) <= {"3dnowprefetch"}
+        # Linux's init_amd() lists these two by the CPU's family, whatever CPUID says of them.
+        assert "popcnt" in seen and seen & (new ^ old) <= {"3dnowprefetch", "arat"}
 
 
 @needs(build_for_labs)
