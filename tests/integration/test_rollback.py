@@ -1,5 +1,6 @@
 """Checkpoints and rollback."""
 
+import mmap
 import subprocess
 
 import pytest
@@ -22,7 +23,8 @@ def run_a_pass(vm):
 @pytest.mark.threads
 @pytest.mark.arm64
 def test_any_checkpoint_can_be_returned_to_in_any_order(vmm):
-    vm = busy_guest(vmm, "--cpus", 2, memory="16M", keys=",wait=1,hot=512K")
+    vm = busy_guest(vmm, "--cpus", 2, memory="16M",
+                    keys=f",wait=1,hot=512K,page={mmap.PAGESIZE >> 10}K")
     assert "no checkpoint" in vm.control("rollback", check=False).stderr
     reports, at = [], {}
     for tag in "abc":
